@@ -1,0 +1,153 @@
+import com.fasterxml.jackson.databind.JsonNode;
+import java.time.Duration;
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Locale;
+import java.util.Map;
+import java.util.Optional;
+import java.util.Set;
+import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.AlterConfigOp;
+import org.apache.kafka.clients.admin.ConfigEntry;
+import org.apache.kafka.clients.admin.ListOffsetsOptions;
+import org.apache.kafka.clients.admin.NewPartitionReassignment;
+import org.apache.kafka.clients.admin.NewPartitions;
+import org.apache.kafka.clients.admin.NewTopic;
+import org.apache.kafka.clients.admin.OffsetSpec;
+import org.apache.kafka.clients.admin.RecordsToDelete;
+import org.apache.kafka.common.ElectionType;
+import org.apache.kafka.common.IsolationLevel;
+import org.apache.kafka.common.KafkaFuture;
+import org.apache.kafka.common.Node;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.config.ConfigResource;
+import org.apache.kafka.common.quota.ClientQuotaAlteration;
+import org.apache.kafka.common.quota.ClientQuotaEntity;
+
+/** An admin client, and consumers that last for one read. */
+final class AdminSession implements Driver.Session {
+    private final Map<String, String> config;
+    private final Admin admin;
+
+    record Placement(Integer leader, List<Integer> replicas, List<Integer> isr) {
+    }
+
+    record ListedOffset(long offset, long timestamp, Integer leaderEpoch) {
+    }
+
+    AdminSession(Map<String, String> config) {
+        this.config = config;
+        this.admin = Admin.create(new HashMap<String, Object>(config));
+    }
+
+    @Override
+    public Object handle(String command, JsonNode arguments) throws Exception {
+        TopicPartition partition = Driver.partition(arguments);
+        String topic = partition.topic();
+        return switch (command) {
+            case "read" -> PartitionReader.read(config, arguments);
+            case "liveBrokers" -> ids(List.copyOf(admin.describeCluster().nodes().get()));
+            case "createTopic" -> createTopic(topic, arguments).get();
+            case "growTopic" -> admin.createPartitions(
+                Map.of(topic, NewPartitions.increaseTo(arguments.get("total").asInt())))
+                .all().get();
+            case "deleteTopic" -> admin.deleteTopics(List.of(topic)).all().get();
+            case "describeTopic" -> describeTopic(topic);
+            case "probeLeaders" -> probeLeaders(topic, arguments.get("partitions").asInt());
+            case "topicConfig" -> topicConfig(topic, arguments.get("key").asText());
+            case "setTopicConfig" -> setTopicConfig(topic, arguments).get();
+            case "deleteRecords" -> admin.deleteRecords(
+                Map.of(partition, RecordsToDelete.beforeOffset(arguments.get("offset").asLong())))
+                .all().get();
+            case "setFetchQuota" -> setFetchQuota(arguments).get();
+            case "reassign" -> admin.alterPartitionReassignments(Map.of(partition,
+                Optional.of(new NewPartitionReassignment(integers(arguments.get("replicas"))))))
+                .all().get();
+            case "electPreferredLeader" ->
+                admin.electLeaders(ElectionType.PREFERRED, Set.of(partition)).all().get();
+            case "listOffset" -> listOffset(partition, arguments);
+            default -> throw new IllegalArgumentException("unknown command " + command);
+        };
+    }
+
+    @Override
+    public void close() {
+        admin.close(Duration.ZERO);
+    }
+
+    private KafkaFuture<Void> createTopic(String topic, JsonNode arguments) {
+        Map<Integer, List<Integer>> assignment = new HashMap<>();
+        for (JsonNode replicas : arguments.get("replicas")) {
+            assignment.put(assignment.size(), integers(replicas));
+        }
+        Map<String, String> overrides = Driver.settings(arguments.get("config"));
+        return admin.createTopics(List.of(new NewTopic(topic, assignment).configs(overrides))).all();
+    }
+
+    private List<Placement> describeTopic(String topic) throws Exception {
+        List<Placement> placements = new ArrayList<>();
+        var description = admin.describeTopics(List.of(topic)).allTopicNames().get().get(topic);
+        for (var info : description.partitions()) {
+            Node leader = info.leader();
+            Integer leaderId = leader == null || leader.id() < 0 ? null : leader.id();
+            placements.add(new Placement(leaderId, ids(info.replicas()), ids(info.isr())));
+        }
+        return placements;
+    }
+
+    private Object probeLeaders(String topic, int partitions) throws Exception {
+        Map<TopicPartition, OffsetSpec> questions = new HashMap<>();
+        for (int index = 0; index < partitions; index++) {
+            questions.put(new TopicPartition(topic, index), OffsetSpec.latest());
+        }
+        admin.listOffsets(questions).all().get();
+        return null;
+    }
+
+    private String topicConfig(String topic, String key) throws Exception {
+        ConfigResource resource = new ConfigResource(ConfigResource.Type.TOPIC, topic);
+        return admin.describeConfigs(List.of(resource)).all().get().get(resource).get(key).value();
+    }
+
+    private KafkaFuture<Void> setTopicConfig(String topic, JsonNode arguments) {
+        ConfigEntry entry =
+            new ConfigEntry(arguments.get("key").asText(), arguments.get("value").asText());
+        return admin.incrementalAlterConfigs(Map.of(
+            new ConfigResource(ConfigResource.Type.TOPIC, topic),
+            List.of(new AlterConfigOp(entry, AlterConfigOp.OpType.SET)))).all();
+    }
+
+    private KafkaFuture<Void> setFetchQuota(JsonNode arguments) {
+        Double rate = arguments.hasNonNull("rate") ? arguments.get("rate").asDouble() : null;
+        List<ClientQuotaAlteration> changes = new ArrayList<>();
+        for (JsonNode id : arguments.get("ids")) {
+            changes.add(new ClientQuotaAlteration(
+                new ClientQuotaEntity(Map.of(ClientQuotaEntity.CLIENT_ID, id.asText())),
+                List.of(new ClientQuotaAlteration.Op("consumer_byte_rate", rate))));
+        }
+        return admin.alterClientQuotas(changes).all();
+    }
+
+    private ListedOffset listOffset(TopicPartition partition, JsonNode arguments) throws Exception {
+        long time = arguments.get("time").asLong();
+        // Negative times are the protocol's own names for these questions.
+        OffsetSpec spec = Map.of(
+            -1L, OffsetSpec.latest(), -2L, OffsetSpec.earliest(), -3L, OffsetSpec.maxTimestamp())
+            .getOrDefault(time, OffsetSpec.forTimestamp(time));
+        String level = arguments.get("isolation").asText().toUpperCase(Locale.ROOT);
+        ListOffsetsOptions options = new ListOffsetsOptions(IsolationLevel.valueOf(level));
+        var info = admin.listOffsets(Map.of(partition, spec), options).all().get().get(partition);
+        return new ListedOffset(info.offset(), info.timestamp(), info.leaderEpoch().orElse(null));
+    }
+
+    private static List<Integer> ids(List<Node> nodes) {
+        return nodes.stream().map(Node::id).toList();
+    }
+
+    private static List<Integer> integers(JsonNode array) {
+        List<Integer> integers = new ArrayList<>();
+        array.forEach(element -> integers.add(element.asInt()));
+        return integers;
+    }
+}

@@ -1,0 +1,22 @@
+//! kcat, as a second client that shares no code with the Java one.
+
+use std::process::Command;
+
+use crate::process::run_briefly;
+use crate::{Isolation, Outcome};
+
+/// Runs `kcat -b ADDRESS ARGUMENTS`.
+pub fn kcat(address: &str, arguments: &[&str]) -> Outcome {
+    run_briefly(Command::new("kcat").args(["-b", address]).args(arguments))
+}
+
+/// Reads a whole partition, checking CRCs. Each line has an offset, time, key, value and headers.
+pub fn kcat_read(address: &str, topic: &str, partition: i32, isolation: Isolation) -> Vec<String> {
+    let partition = partition.to_string();
+    let isolation = format!("isolation.level={}", isolation.name());
+    let source = ["-C", "-t", topic, "-p", &partition, "-o", "beginning", "-e", "-q"];
+    let settings = ["-X", &isolation, "-X", "check.crcs=true", "-X", "fetch.wait.max.ms=10"];
+    let format = ["-Z", "-f", "%o %T %K:%k %S:%s [%h]\n"];
+    let output = kcat(address, &[&source[..], &settings, &format].concat()).success();
+    output.lines().map(str::to_owned).collect()
+}
