@@ -1,0 +1,74 @@
+//! Calls that wait for the disk. Make them on a [`Pool`](crate::Pool), never on a shard.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::num::NonZeroU64;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+/// The bytes that an unprivileged process can still allocate on the file system of `path`.
+pub fn free_bytes(path: &Path) -> io::Result<u64> {
+    let status = rustix::fs::statvfs(path)?;
+    Ok(status.f_bavail.saturating_mul(status.f_frsize))
+}
+
+/// Names the page cache through which `directory` is seen. While the name stays the same, a file
+/// holds everything that was written to it, synced or not.
+pub fn cache_identity(directory: &Path) -> io::Result<String> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let metadata = fs::metadata(directory)?;
+    Ok(format!("{}/{}/{}", boot.trim(), metadata.dev(), metadata.ino()))
+}
+
+/// Makes a file's contents, or a directory's entries, durable.
+pub fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_data()
+}
+
+/// Makes everything on the file system of `path` durable.
+pub fn sync_file_system(path: &Path) -> io::Result<()> {
+    Ok(rustix::fs::syncfs(File::open(path)?)?)
+}
+
+/// Replaces a file durably. A crash leaves the old contents or the new.
+pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let temporary = path.with_added_extension("tmp");
+    let mut file = File::create(&temporary)?;
+    file.write_all(contents)?;
+    file.sync_data()?;
+    fs::rename(&temporary, path)?;
+    path.parent().map_or(Ok(()), sync)
+}
+
+/// Starts writing a range to the disk, and does not wait.
+pub fn start_writeback(file: &File, range: Range<usize>) -> io::Result<()> {
+    sync_range(file, range, libc::SYNC_FILE_RANGE_WRITE)
+}
+
+/// Waits until a range has been written. That does not make it durable.
+///
+/// The kernel reports a failed write once, so an error here will not show again in [`sync`].
+pub fn finish_writeback(file: &File, range: Range<usize>) -> io::Result<()> {
+    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    sync_range(file, range, flags)
+}
+
+/// Drops the clean, unmapped pages of a range from the page cache.
+pub fn evict(file: &File, range: Range<usize>) -> io::Result<()> {
+    let Some(len) = NonZeroU64::new(range.len() as u64) else { return Ok(()) };
+    Ok(rustix::fs::fadvise(file, range.start as u64, Some(len), rustix::fs::Advice::DontNeed)?)
+}
+
+fn sync_range(file: &File, range: Range<usize>, flags: libc::c_uint) -> io::Result<()> {
+    // To the kernel, a length of zero means the rest of the file.
+    if range.is_empty() {
+        return Ok(());
+    }
+    // SAFETY: the call takes no pointer, and `file` keeps the descriptor open.
+    match unsafe { libc::sync_file_range(file.as_raw_fd(), range.start as _, range.len() as _, flags) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

@@ -1,0 +1,21 @@
+//! Threads, sockets and files for kmirror. This crate knows nothing of Kafka.
+//!
+//! It is the only one with `unsafe` code and the only user of tokio-uring. Everything that it
+//! offers behaves the same on io_uring and on epoll.
+
+#![allow(unsafe_code)]
+
+pub mod disk;
+pub mod mailbox;
+mod mapped;
+mod pool;
+mod ring;
+mod shard;
+mod socket;
+mod stream;
+
+pub use mapped::{Appender, Frozen, Tail};
+pub use pool::Pool;
+pub use shard::{Backend, Cores, spawn_shard};
+pub use socket::Closer;
+pub use stream::{Stream, listen};

@@ -1,0 +1,119 @@
+//! Shard threads: one single-threaded runtime each, pinned to a core.
+
+use std::cell::Cell;
+use std::thread::JoinHandle;
+use std::{fmt, io};
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::{ring, socket};
+
+/// How a shard waits for its sockets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    /// One ring for each shard.
+    IoUring,
+    /// Plain Tokio, for hosts that refuse io_uring.
+    Epoll,
+}
+
+thread_local! {
+    static BACKEND: Cell<Backend> = const { Cell::new(Backend::Epoll) };
+}
+
+impl Backend {
+    /// Tries to set up a ring. The error says why the host refuses, and what would allow it.
+    pub fn probe_io_uring() -> io::Result<()> {
+        ring::probe().map_err(|error| {
+            let advice = match error.raw_os_error() {
+                Some(libc::EPERM | libc::EACCES) => "a seccomp profile or kernel.io_uring_disabled forbids it",
+                Some(libc::ENOMEM) => "raise the limit on locked memory (ulimit -l)",
+                _ => "it needs Linux 5.19 or later",
+            };
+            io::Error::new(error.kind(), format!("io_uring is refused ({error}): {advice}"))
+        })
+    }
+
+    /// The back end of this thread. Any thread that is not a shard uses plain Tokio.
+    pub(crate) fn current() -> Self {
+        BACKEND.get()
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::IoUring => "io_uring",
+            Self::Epoll => "epoll",
+        })
+    }
+}
+
+/// The cores that this process may use.
+#[derive(Debug)]
+pub struct Cores {
+    allowed: Vec<usize>,
+    usable: usize,
+}
+
+impl Cores {
+    /// Reads the affinity mask and the CPU quota.
+    pub fn allowed() -> io::Result<Self> {
+        let mask = sched_getaffinity(None)?;
+        let allowed = (0..CpuSet::MAX_CPU).filter(|&core| mask.is_set(core)).collect();
+        Ok(Self { allowed, usable: std::thread::available_parallelism()?.get() })
+    }
+
+    /// How many cores can be kept busy.
+    pub fn count(&self) -> usize {
+        self.usable
+    }
+
+    /// The core for shard `index`. There is none under a CPU quota: every container on the host
+    /// would choose the same few cores.
+    pub fn for_shard(&self, index: usize) -> Option<usize> {
+        (self.usable >= self.allowed.len()).then(|| self.allowed[index % self.allowed.len()])
+    }
+}
+
+/// Starts a thread that runs `main` to its end, and returns once its runtime is up.
+///
+/// `main` may start tasks with [`tokio::task::spawn_local`]. When it returns, every socket of the
+/// thread is shut down and the tasks that remain are dropped.
+pub fn spawn_shard<F: Future<Output = ()>>(
+    name: String,
+    core: Option<usize>,
+    backend: Backend,
+    main: impl FnOnce() -> F + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    let (report, started) = crossbeam::channel::bounded(1);
+    let thread = std::thread::Builder::new().name(name).spawn(move || {
+        let outcome = run(core, backend, async {
+            let _ = report.send(Ok(()));
+            main().await;
+            socket::close_all();
+        });
+        if outcome.is_err() {
+            let _ = report.send(outcome);
+        }
+    })?;
+    started.recv().map_err(io::Error::other)??;
+    Ok(thread)
+}
+
+fn run(core: Option<usize>, backend: Backend, main: impl Future<Output = ()>) -> io::Result<()> {
+    if let Some(core) = core {
+        let mut mask = CpuSet::new();
+        mask.set(core);
+        sched_setaffinity(None, &mask)?;
+    }
+    BACKEND.set(backend);
+    match backend {
+        Backend::IoUring => ring::block_on(main),
+        Backend::Epoll => {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            tokio::task::LocalSet::new().block_on(&runtime, main);
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! One TCP socket on either back end. This is the whole seam between the two.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::ops::{DerefMut, Range};
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::{Backend, Tail, ring};
+
+/// The kernel's limit on the vectors of one send (`IOV_MAX`).
+pub(crate) const SEND_PARTS_MAX: usize = 1024;
+
+/// Bytes that stay at their address when their owner moves, so the kernel can be lent them.
+pub(crate) trait Buffer: DerefMut<Target = [u8]> + Unpin + 'static {}
+impl Buffer for Vec<u8> {}
+impl Buffer for Tail {}
+
+thread_local! {
+    static OPEN: RefCell<Vec<Closer>> = const { RefCell::new(Vec::new()) };
+    static CLOSING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Shuts down every socket of this thread, and refuses new ones.
+pub(crate) fn close_all() {
+    CLOSING.set(true);
+    OPEN.take().iter().for_each(Closer::close);
+}
+
+pub(crate) enum Socket {
+    Ring(Rc<std::net::TcpStream>),
+    Epoll(RefCell<tokio::net::TcpStream>),
+}
+
+impl Socket {
+    pub(crate) fn new(stream: std::net::TcpStream) -> io::Result<Rc<Self>> {
+        if CLOSING.get() {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        let backend = Backend::current();
+        stream.set_nodelay(true)?;
+        stream.set_nonblocking(backend == Backend::Epoll)?;
+        let socket = Rc::new(match backend {
+            Backend::IoUring => Self::Ring(Rc::new(stream)),
+            Backend::Epoll => Self::Epoll(RefCell::new(tokio::net::TcpStream::from_std(stream)?)),
+        });
+        OPEN.with_borrow_mut(|open| {
+            if open.len() == open.capacity() {
+                open.retain(|closer| closer.0.strong_count() > 0);
+            }
+            open.push(Closer::new(&socket));
+        });
+        Ok(socket)
+    }
+
+    /// Receives at least one byte into `buffer[range]`. `whole` says that the peer owes all of the
+    /// range, so a ring may wait for it in one operation.
+    pub(crate) async fn receive<B: Buffer>(
+        &self,
+        mut buffer: B,
+        range: Range<usize>,
+        whole: bool,
+        timeout: Duration,
+    ) -> (io::Result<usize>, B) {
+        let (received, buffer) = match self {
+            Self::Ring(socket) => ring::receive(socket, buffer, range, whole, timeout).await,
+            Self::Epoll(socket) => {
+                let mut target = ReadBuf::new(&mut buffer[range]);
+                let read = std::future::poll_fn(|context| {
+                    Pin::new(&mut *socket.borrow_mut()).poll_read(context, &mut target)
+                });
+                (within(timeout, read).await.map(|()| target.filled().len()), buffer)
+            }
+        };
+        match received {
+            Ok(0) => (Err(io::ErrorKind::UnexpectedEof.into()), buffer),
+            other => (other, buffer),
+        }
+    }
+
+    /// Sends a prefix of `parts`, and returns its length.
+    pub(crate) async fn send(
+        &self,
+        parts: VecDeque<Bytes>,
+        timeout: Duration,
+    ) -> (io::Result<usize>, VecDeque<Bytes>) {
+        match self {
+            Self::Ring(socket) => ring::send(socket, parts, timeout).await,
+            Self::Epoll(socket) => {
+                let slices: Vec<_> = parts.iter().take(SEND_PARTS_MAX).map(|part| IoSlice::new(part)).collect();
+                let write = std::future::poll_fn(|context| {
+                    Pin::new(&mut *socket.borrow_mut()).poll_write_vectored(context, &slices)
+                });
+                (within(timeout, write).await, parts)
+            }
+        }
+    }
+}
+
+pub(crate) async fn within<T>(timeout: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    tokio::time::timeout(timeout, work).await.map_err(|_| io::ErrorKind::TimedOut)?
+}
+
+/// Ends a stream from another task of the same thread. What the stream waits for then fails.
+#[derive(Clone, Default)]
+pub struct Closer(Weak<Socket>);
+
+impl Closer {
+    pub(crate) fn new(socket: &Rc<Socket>) -> Self {
+        Self(Rc::downgrade(socket))
+    }
+
+    /// Shuts the socket down, if it is still open.
+    pub fn close(&self) {
+        let both = rustix::net::Shutdown::Both;
+        // It fails only if the connection is already gone.
+        let _ = match self.0.upgrade().as_deref() {
+            Some(Socket::Ring(socket)) => rustix::net::shutdown(socket, both),
+            Some(Socket::Epoll(socket)) => rustix::net::shutdown(&*socket.borrow(), both),
+            None => Ok(()),
+        };
+    }
+}
