@@ -82,7 +82,8 @@ final class AdminSession implements Driver.Session {
             assignment.put(assignment.size(), integers(replicas));
         }
         Map<String, String> overrides = Driver.settings(arguments.get("config"));
-        return admin.createTopics(List.of(new NewTopic(topic, assignment).configs(overrides))).all();
+        NewTopic description = new NewTopic(topic, assignment).configs(overrides);
+        return admin.createTopics(List.of(description)).all();
     }
 
     private List<Placement> describeTopic(String topic) throws Exception {

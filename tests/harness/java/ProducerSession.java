@@ -95,7 +95,8 @@ final class ProducerSession implements Driver.Session {
     private long generate(JsonNode arguments) throws Exception {
         String topic = arguments.get("topic").asText();
         long count = arguments.path("count").asLong(Long.MAX_VALUE);
-        long intervalNanos = TimeUnit.SECONDS.toNanos(1) / arguments.path("rate").asLong(Long.MAX_VALUE);
+        long rate = arguments.path("rate").asLong(Long.MAX_VALUE);
+        long intervalNanos = TimeUnit.SECONDS.toNanos(1) / rate;
         int partitions = producer.partitionsFor(topic).size();
         AtomicReference<Exception> failure = new AtomicReference<>();
         long start = System.nanoTime();

@@ -127,6 +127,12 @@ impl Cluster {
         SharedCluster(CLUSTERS[release as usize].get_or_init(|| Self::builder(release).start()))
     }
 
+    /// Three shared brokers of the latest release. Tests may move leaders, but stop no broker.
+    pub fn shared_trio() -> SharedCluster {
+        static CLUSTER: OnceLock<Cluster> = OnceLock::new();
+        SharedCluster(CLUSTER.get_or_init(|| Self::builder(Release::LATEST).brokers(3).start()))
+    }
+
     /// The address of broker 1.
     pub fn address(&self) -> &str {
         self.broker(1).address()

@@ -1,0 +1,15 @@
+//! The `kmirror` binary against stock Kafka and stock clients. See docs/testing.md.
+
+mod bad_sources;
+mod crashes;
+mod discovery;
+mod disk;
+mod fidelity;
+mod fixtures;
+mod leaders;
+mod log_start;
+mod quotas;
+mod serving;
+mod startup;
+mod transactions;
+mod wire_faults;
