@@ -51,7 +51,9 @@ pub fn start_writeback(file: &File, range: Range<usize>) -> io::Result<()> {
 ///
 /// The kernel reports a failed write once, so an error here will not show again in [`sync`].
 pub fn finish_writeback(file: &File, range: Range<usize>) -> io::Result<()> {
-    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+        | libc::SYNC_FILE_RANGE_WRITE
+        | libc::SYNC_FILE_RANGE_WAIT_AFTER;
     sync_range(file, range, flags)
 }
 
@@ -67,7 +69,9 @@ fn sync_range(file: &File, range: Range<usize>, flags: libc::c_uint) -> io::Resu
         return Ok(());
     }
     // SAFETY: the call takes no pointer, and `file` keeps the descriptor open.
-    match unsafe { libc::sync_file_range(file.as_raw_fd(), range.start as _, range.len() as _, flags) } {
+    match unsafe {
+        libc::sync_file_range(file.as_raw_fd(), range.start as _, range.len() as _, flags)
+    } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }

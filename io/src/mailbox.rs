@@ -82,12 +82,16 @@ impl<T> Receiver<T> {
     /// Waits for the next message. Cancel safe.
     pub async fn receive(&mut self) -> T {
         loop {
-            if let Some(message) = self.0.queue.pop() {
-                self.0.vacancies.add_permits(1);
+            if let Some(message) = self.try_receive() {
                 return message;
             }
             self.0.arrival.notified().await;
         }
+    }
+
+    /// The next message, if there is one already.
+    pub fn try_receive(&mut self) -> Option<T> {
+        self.0.queue.pop().inspect(|_| self.0.vacancies.add_permits(1))
     }
 }
 
@@ -120,7 +124,8 @@ mod tests {
     #[tokio::test]
     async fn a_question_that_nobody_will_read_fails() {
         let (sender, receiver) = bounded::<Reply<()>>(2);
-        let (answer, ()) = tokio::join!(biased; sender.ask(|reply| reply), async { drop(receiver) });
+        let (answer, ()) =
+            tokio::join!(biased; sender.ask(|reply| reply), async { drop(receiver) });
         assert_eq!(answer, Err(Closed));
         assert_eq!(sender.ask(|reply| reply).await, Err(Closed));
     }

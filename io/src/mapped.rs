@@ -45,8 +45,9 @@ impl Frozen {
         let Some((map, range)) = self.pages(range) else { return true };
         let mut flags = vec![0u8; range.len().div_ceil(page_size())];
         // SAFETY: the range starts on a page inside the map, and there is a flag for each page.
-        let status =
-            unsafe { libc::mincore(map.as_mut_ptr().add(range.start).cast(), range.len(), flags.as_mut_ptr()) };
+        let status = unsafe {
+            libc::mincore(map.as_mut_ptr().add(range.start).cast(), range.len(), flags.as_mut_ptr())
+        };
         status == 0 && flags.iter().all(|flag| flag & 1 == 1)
     }
 
@@ -80,7 +81,9 @@ impl Deref for Frozen {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the first `len` bytes are mapped and in the file, and no `Tail` covers them.
-        self.map.as_ref().map_or(&[], |map| unsafe { std::slice::from_raw_parts(map.as_ptr(), self.len) })
+        self.map
+            .as_ref()
+            .map_or(&[], |map| unsafe { std::slice::from_raw_parts(map.as_ptr(), self.len) })
     }
 }
 
@@ -116,10 +119,13 @@ impl Appender {
     /// Opens or creates a file, freezes its first `len` bytes and erases the rest. No [`Frozen`] of
     /// the file may be alive that is longer than `len`.
     pub fn open(path: PathBuf, len: usize) -> io::Result<Self> {
-        let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path)?;
+        let file =
+            OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path)?;
         let size = file.metadata()?.len();
         if size < len as u64 {
-            return Err(io::Error::other(format!("the file has {size} bytes where {len} are expected")));
+            return Err(io::Error::other(format!(
+                "the file has {size} bytes where {len} are expected"
+            )));
         } else if size > len as u64 {
             file.set_len(len as u64)?;
         }
@@ -204,7 +210,11 @@ impl Tail {
     /// Makes the pages of `range` writable with one call, in place of a fault for each.
     pub fn prepare(&self, range: Range<usize>) -> io::Result<()> {
         assert!(range.end <= self.range.len());
-        populate(&self.map, Advice::PopulateWrite, self.range.start + range.start..self.range.start + range.end)
+        populate(
+            &self.map,
+            Advice::PopulateWrite,
+            self.range.start + range.start..self.range.start + range.end,
+        )
     }
 }
 
@@ -213,14 +223,21 @@ impl Deref for Tail {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the range is mapped and in the file, and this is its only owner.
-        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(self.range.start), self.range.len()) }
+        unsafe {
+            std::slice::from_raw_parts(self.map.as_ptr().add(self.range.start), self.range.len())
+        }
     }
 }
 
 impl DerefMut for Tail {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`. No `Frozen` reaches past `range.start`.
-        unsafe { std::slice::from_raw_parts_mut(self.map.as_mut_ptr().add(self.range.start), self.range.len()) }
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                self.map.as_mut_ptr().add(self.range.start),
+                self.range.len(),
+            )
+        }
     }
 }
 

@@ -30,12 +30,17 @@ impl Pool {
     }
 
     /// Starts `work` at once. It runs to its end, whether or not the result is awaited.
-    pub fn run<T, W>(&self, work: W) -> impl Future<Output = T> + Send + use<T, W>
+    pub fn run<T, W>(&self, work: W) -> impl Future<Output = T> + Send + Sync + use<T, W>
     where
         T: Send + 'static,
         W: FnOnce() -> T + Send + 'static,
     {
-        let job = self.0.0.as_ref().expect("the runtime lives as long as its handles").spawn_blocking(work);
+        let job = self
+            .0
+            .0
+            .as_ref()
+            .expect("the runtime lives as long as its handles")
+            .spawn_blocking(work);
         let alive = self.clone();
         async move {
             let outcome = job.await;

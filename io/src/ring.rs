@@ -97,7 +97,8 @@ pub(crate) async fn send(
         .build();
     // SAFETY: the header, the vectors and the bytes that they point to are on the heap or mapped,
     // and the tuple owns them all.
-    let (sent, (parts, ..)) = unsafe { perform(socket, entry, (parts, vectors, header), timeout) }.await;
+    let (sent, (parts, ..)) =
+        unsafe { perform(socket, entry, (parts, vectors, header), timeout) }.await;
     (sent, parts)
 }
 

@@ -26,7 +26,9 @@ impl Backend {
     pub fn probe_io_uring() -> io::Result<()> {
         ring::probe().map_err(|error| {
             let advice = match error.raw_os_error() {
-                Some(libc::EPERM | libc::EACCES) => "a seccomp profile or kernel.io_uring_disabled forbids it",
+                Some(libc::EPERM | libc::EACCES) => {
+                    "a seccomp profile or kernel.io_uring_disabled forbids it"
+                }
                 Some(libc::ENOMEM) => "raise the limit on locked memory (ulimit -l)",
                 _ => "it needs Linux 5.19 or later",
             };

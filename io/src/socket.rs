@@ -92,7 +92,8 @@ impl Socket {
         match self {
             Self::Ring(socket) => ring::send(socket, parts, timeout).await,
             Self::Epoll(socket) => {
-                let slices: Vec<_> = parts.iter().take(SEND_PARTS_MAX).map(|part| IoSlice::new(part)).collect();
+                let slices: Vec<_> =
+                    parts.iter().take(SEND_PARTS_MAX).map(|part| IoSlice::new(part)).collect();
                 let write = std::future::poll_fn(|context| {
                     Pin::new(&mut *socket.borrow_mut()).poll_write_vectored(context, &slices)
                 });
@@ -102,7 +103,10 @@ impl Socket {
     }
 }
 
-pub(crate) async fn within<T>(timeout: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+pub(crate) async fn within<T>(
+    timeout: Duration,
+    work: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
     tokio::time::timeout(timeout, work).await.map_err(|_| io::ErrorKind::TimedOut)?
 }
 

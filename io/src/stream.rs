@@ -17,14 +17,14 @@ const READ_SIZE_MIN: usize = 4 << 10;
 const READ_SIZE_MAX: usize = 256 << 10;
 /// From this size on, copying out of the read buffer costs more than a receive of its own.
 const DIRECT_SIZE_MIN: usize = 32 << 10;
-const LISTEN_BACKLOG: u32 = 1024;
+const LISTEN_BACKLOG: i32 = 1024;
 
-/// Binds a listener. Unlike tokio-uring's, it never shares its port with another process.
-pub fn listen(address: SocketAddr) -> io::Result<tokio::net::TcpListener> {
-    let socket = if address.is_ipv4() { tokio::net::TcpSocket::new_v4() } else { tokio::net::TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(LISTEN_BACKLOG)
+/// Binds a listener for Tokio. Unlike tokio-uring's, it never shares its port with another process.
+pub fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind(address)?;
+    rustix::net::listen(&listener, LISTEN_BACKLOG)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
 }
 
 /// A connection, tied to the thread that made it.
@@ -47,7 +47,10 @@ pub struct Stream {
 impl Stream {
     /// Connects to `address`.
     pub async fn connect(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
-        Self::adopt(within(timeout, tokio::net::TcpStream::connect(address)).await?.into_std()?, timeout)
+        Self::adopt(
+            within(timeout, tokio::net::TcpStream::connect(address)).await?.into_std()?,
+            timeout,
+        )
     }
 
     /// Takes over a connection, which another thread may have accepted.
@@ -92,7 +95,8 @@ impl Stream {
                 buffer.shrink_to(2 * end);
             }
             let received;
-            (received, self.buffer) = self.socket.receive(buffer, kept..end, false, self.timeout).await;
+            (received, self.buffer) =
+                self.socket.receive(buffer, kept..end, false, self.timeout).await;
             self.unread = 0..kept + received?;
             if self.unread.end == end {
                 self.read_size = READ_SIZE_MAX.min(self.read_size * 2);
@@ -130,7 +134,11 @@ impl Stream {
         self.read_into(tail, range).await
     }
 
-    async fn read_into<B: Buffer>(&mut self, mut target: B, mut range: Range<usize>) -> io::Result<B> {
+    async fn read_into<B: Buffer>(
+        &mut self,
+        mut target: B,
+        mut range: Range<usize>,
+    ) -> io::Result<B> {
         loop {
             let copied = range.len().min(self.unread.len());
             target[range.start..][..copied].copy_from_slice(&self.buffered()[..copied]);
@@ -144,7 +152,8 @@ impl Stream {
                 // Another large piece is likely to follow; keep most of it out of the read buffer.
                 self.read_size = READ_SIZE_MIN;
                 let received;
-                (received, target) = self.socket.receive(target, range.clone(), true, self.timeout).await;
+                (received, target) =
+                    self.socket.receive(target, range.clone(), true, self.timeout).await;
                 range.start += received?;
             }
         }

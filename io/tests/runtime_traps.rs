@@ -27,7 +27,9 @@ fn pair() -> (TcpStream, TcpStream) {
     (near, listener.accept().unwrap().0)
 }
 
-fn on_both_back_ends<F: Future<Output = ()>>(test: impl FnOnce(Stream, TcpStream) -> F + Copy + Send + 'static) {
+fn on_both_back_ends<F: Future<Output = ()>>(
+    test: impl FnOnce(Stream, TcpStream) -> F + Copy + Send + 'static,
+) {
     for backend in [Backend::IoUring, Backend::Epoll] {
         let (near, far) = pair();
         let main = move || test(Stream::adopt(near, LONG).unwrap(), far);
@@ -169,7 +171,9 @@ fn our_shard_ends_its_receives_before_it_exits() {
     let (ended, report) = mpsc::channel();
     let shard = spawn_shard("shard".into(), None, Backend::IoUring, async move || {
         let mut stream = Stream::adopt(near, LONG).unwrap();
-        tokio::task::spawn_local(async move { ended.send(stream.read_into_tail(tail, 0..1 << 20).await.is_err()) });
+        tokio::task::spawn_local(async move {
+            ended.send(stream.read_into_tail(tail, 0..1 << 20).await.is_err())
+        });
         sleep(MOMENT).await;
     });
     shard.unwrap().join().unwrap();
@@ -194,7 +198,8 @@ fn the_library_panics_on_a_short_vectored_write_to_a_file() {
 #[test]
 fn our_send_finishes_short_writes_of_many_parts() {
     on_both_back_ends(async |mut stream, mut far| {
-        let parts: Vec<Bytes> = (0..3000).map(|index| vec![index as u8; index * 7 % 9001].into()).collect();
+        let parts: Vec<Bytes> =
+            (0..3000).map(|index| vec![index as u8; index * 7 % 9001].into()).collect();
         let expected = parts.concat();
         let reader = std::thread::spawn(move || {
             let mut received = Vec::new();

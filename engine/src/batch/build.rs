@@ -1,0 +1,42 @@
+//! Makes the few batches that kmirror writes itself.
+
+use bytes::Bytes;
+use kafka_protocol::records::{
+    Compression, Record, RecordBatchEncoder, RecordEncodeOptions, TimestampType,
+};
+
+/// One uncompressed batch of keys and values, with no producer.
+pub fn build(timestamp: i64, entries: impl IntoIterator<Item = (Bytes, Option<Bytes>)>) -> Vec<u8> {
+    encode(&records(0, timestamp, entries))
+}
+
+pub(super) fn records(
+    base_offset: i64,
+    timestamp: i64,
+    entries: impl IntoIterator<Item = (Bytes, Option<Bytes>)>,
+) -> Vec<Record> {
+    let record = |(index, (key, value)): (i32, _)| Record {
+        transactional: false,
+        control: false,
+        delete_horizon: false,
+        partition_leader_epoch: 0,
+        producer_id: -1,
+        producer_epoch: -1,
+        timestamp_type: TimestampType::Creation,
+        offset: base_offset + i64::from(index),
+        // The encoder starts a new batch wherever the sequence does not count up with the offset.
+        sequence: index - 1,
+        timestamp,
+        key: Some(key),
+        value,
+        headers: Default::default(),
+    };
+    (0..).zip(entries).map(record).collect()
+}
+
+pub(super) fn encode(records: &[Record]) -> Vec<u8> {
+    let mut bytes = bytes::BytesMut::new();
+    let options = RecordEncodeOptions { version: 2, compression: Compression::None };
+    RecordBatchEncoder::encode(&mut bytes, records, &options).expect("our own records fit a batch");
+    bytes.into()
+}

@@ -1,0 +1,134 @@
+//! Decompresses and decodes the records of a batch.
+
+use std::borrow::Cow;
+use std::io::{self, Read};
+
+use bytes::Buf;
+
+use super::{Batch, BatchError, CODEC_MASK, HEADER_SIZE, Header};
+
+/// The most that one batch may decompress to. Producers stop at a few MiB unless told otherwise.
+pub const DECOMPRESSED_SIZE_MAX: usize = 256 << 20;
+
+/// What snappy-java puts before its blocks, ahead of two version numbers.
+const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+const XERIAL_HEADER_SIZE: usize = 16;
+
+const MALFORMED: BatchError = BatchError::Invalid("record framing");
+
+/// One record, borrowed from its [`Records`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record<'a> {
+    /// Its offset in the partition.
+    pub offset: i64,
+    /// The timestamp that consumers see.
+    pub timestamp: i64,
+    /// The key.
+    pub key: Option<&'a [u8]>,
+    /// The value, or `None` for a tombstone.
+    pub value: Option<&'a [u8]>,
+}
+
+/// The decompressed records of one batch.
+pub struct Records<'a> {
+    header: Header,
+    bytes: Cow<'a, [u8]>,
+}
+
+impl<'a> Records<'a> {
+    /// Decompresses `batch`, if it is compressed.
+    pub fn of(batch: Batch<'a>) -> Result<Self, BatchError> {
+        let stored = &batch.bytes[HEADER_SIZE..];
+        let decompressed = match batch.header.attributes & CODEC_MASK {
+            _ if stored.is_empty() => Ok(Cow::Borrowed(stored)),
+            0 => Ok(Cow::Borrowed(stored)),
+            1 => read_all(flate2::bufread::MultiGzDecoder::new(stored)),
+            2 => read_snappy(stored),
+            3 => read_all(lz4_flex::frame::FrameDecoder::new(stored)),
+            4 => zstd::Decoder::with_buffer(stored).and_then(read_all),
+            _ => return Err(BatchError::Invalid("codec")),
+        };
+        let bytes = decompressed.map_err(|error| BatchError::Compression(error.to_string()))?;
+        Ok(Self { header: batch.header, bytes })
+    }
+
+    /// The records in order. The walk ends after an error.
+    pub fn iter(&self) -> impl Iterator<Item = Result<Record<'_>, BatchError>> {
+        let mut rest = &self.bytes[..];
+        std::iter::from_fn(move || {
+            (!rest.is_empty()).then(|| {
+                decode(&self.header, &mut rest).ok_or(MALFORMED).inspect_err(|_| rest = &[])
+            })
+        })
+    }
+}
+
+fn decode<'a>(header: &Header, rest: &mut &'a [u8]) -> Option<Record<'a>> {
+    let mut body = nullable_bytes(rest)??;
+    let _attributes = body.try_get_u8().ok()?;
+    let created = header.base_timestamp.wrapping_add(varint(&mut body)?);
+    Some(Record {
+        timestamp: if header.has_log_append_time() { header.max_timestamp } else { created },
+        offset: header.base_offset.checked_add(varint(&mut body)?)?,
+        key: nullable_bytes(&mut body)?,
+        value: nullable_bytes(&mut body)?,
+    })
+}
+
+fn nullable_bytes<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    match usize::try_from(varint(rest)?) {
+        Ok(len) => rest.split_off(..len).map(Some),
+        Err(_) => Some(None),
+    }
+}
+
+/// A zigzag-encoded number.
+fn varint(rest: &mut &[u8]) -> Option<i64> {
+    let mut value = 0u64;
+    for shift in (0..64).step_by(7) {
+        let byte = rest.try_get_u8().ok()?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some((value >> 1) as i64 ^ -((value & 1) as i64));
+        }
+    }
+    None
+}
+
+fn check_size(size: usize) -> io::Result<()> {
+    if size > DECOMPRESSED_SIZE_MAX {
+        return Err(io::Error::other(format!(
+            "they take more than {} MiB",
+            DECOMPRESSED_SIZE_MAX >> 20
+        )));
+    }
+    Ok(())
+}
+
+fn read_all(decoder: impl Read) -> io::Result<Cow<'static, [u8]>> {
+    let mut output = Vec::new();
+    check_size(decoder.take(DECOMPRESSED_SIZE_MAX as u64 + 1).read_to_end(&mut output)?)?;
+    Ok(output.into())
+}
+
+/// Java clients write snappy-java's blocks, and librdkafka writes one bare block.
+fn read_snappy(stored: &[u8]) -> io::Result<Cow<'static, [u8]>> {
+    let mut output = Vec::new();
+    let mut append = |block: &[u8]| {
+        let start = output.len();
+        let end = start + snap::raw::decompress_len(block)?;
+        check_size(end)?;
+        output.resize(end, 0);
+        io::Result::Ok(snap::raw::Decoder::new().decompress(block, &mut output[start..])?)
+    };
+    match stored.get(XERIAL_HEADER_SIZE..).filter(|_| stored.starts_with(XERIAL_MAGIC)) {
+        None => _ = append(stored)?,
+        Some(mut blocks) => {
+            while !blocks.is_empty() {
+                let len = blocks.try_get_u32()? as usize;
+                append(blocks.split_off(..len).ok_or(io::ErrorKind::UnexpectedEof)?)?;
+            }
+        }
+    }
+    Ok(output.into())
+}

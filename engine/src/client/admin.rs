@@ -1,0 +1,60 @@
+//! A client for a node's admin calls.
+
+use std::time::Duration;
+
+use super::{ClientError, ClientSettings, Connection};
+use crate::config::Address;
+use crate::protocol::admin::{AdminCall, Json, Refusal, to_json};
+use crate::protocol::frame::Malformed;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Why an admin call gave no result.
+#[derive(Debug, thiserror::Error)]
+pub enum AdminError {
+    /// The node was not reached, or its answer was lost.
+    #[error("cannot talk to the kmirror node at {0}")]
+    Connection(ClientError),
+    /// The node has refused the call.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+/// A connection to a kmirror node. It needs a Tokio runtime, and stays on the thread that made it.
+pub struct AdminClient(Connection);
+
+impl AdminClient {
+    /// Connects to the node that listens on `address`.
+    pub async fn connect(address: &Address) -> Result<Self, AdminError> {
+        let settings = ClientSettings {
+            client_id: "kmirror-admin".into(),
+            connect_timeout: CONNECT_TIMEOUT,
+            request_timeout: REQUEST_TIMEOUT,
+        };
+        Ok(Self(Connection::open(address, &settings).await?))
+    }
+
+    /// Makes one call.
+    pub async fn call<C: AdminCall>(&mut self, call: &C) -> Result<C::Response, AdminError> {
+        Ok(self.0.call_admin(call).await??)
+    }
+}
+
+impl Connection {
+    /// Makes an admin call on a connection to a kmirror node.
+    pub async fn call_admin<C: AdminCall>(
+        &mut self,
+        call: &C,
+    ) -> Result<Result<C::Response, Refusal>, ClientError> {
+        let answer = self.call(&Json::<C>::from(to_json(call))).await?;
+        serde_json::from_slice(&answer.bytes)
+            .map_err(|cause| self.error(Malformed::from_cause(cause)))
+    }
+}
+
+impl From<ClientError> for AdminError {
+    fn from(error: ClientError) -> Self {
+        Self::Connection(error)
+    }
+}

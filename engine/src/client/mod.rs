@@ -1,0 +1,21 @@
+//! Connections to a Kafka cluster, or to another kmirror node.
+
+mod admin;
+mod cluster;
+mod connection;
+mod error;
+
+pub use admin::{AdminClient, AdminError};
+pub use cluster::{Cluster, ClusterView, Leader, explain};
+pub use connection::{ClientSettings, Connection};
+pub use error::{Cause, ClientError};
+
+use std::time::Duration;
+
+const BACKOFF_MIN: Duration = Duration::from_millis(50);
+const BACKOFF_MAX: Duration = Duration::from_secs(3);
+
+/// How long to wait after so many failures in a row.
+pub fn backoff(failures: u32) -> Duration {
+    BACKOFF_MIN.saturating_mul(2u32.saturating_pow(failures)).min(BACKOFF_MAX)
+}

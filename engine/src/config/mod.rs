@@ -1,0 +1,16 @@
+//! Settings, read from Java `.properties` files with Kafka's own keys, and checked once.
+
+mod address;
+mod mirror;
+mod node;
+mod pattern;
+mod properties;
+
+pub use address::Address;
+pub use mirror::MirrorConfig;
+pub use node::NodeConfig;
+pub use pattern::Pattern;
+pub use properties::{ConfigError, Properties};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,87 @@
+//! Chooses topics by name.
+
+use std::fmt;
+use std::str::FromStr;
+
+use regex::RegexSet;
+use serde::{Deserialize, Serialize};
+
+/// A comma-separated list of names or regular expressions, each of which matches a whole name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Pattern {
+    text: String,
+    expressions: RegexSet,
+}
+
+impl Pattern {
+    /// The pattern that matches every name.
+    pub fn all() -> Self {
+        ".*".parse().expect("it is a valid expression")
+    }
+
+    /// Whether one of the items matches all of `name`.
+    pub fn matches(&self, name: &str) -> bool {
+        self.expressions.is_match(name)
+    }
+}
+
+/// Splits at commas, but not at those of a repetition such as `{1,3}` or of a class.
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    let mut depth = 0;
+    let separates = move |letter| {
+        depth += i32::from(matches!(letter, '{' | '[')) - i32::from(matches!(letter, '}' | ']'));
+        letter == ',' && depth <= 0
+    };
+    text.split(separates).map(str::trim).filter(|item| !item.is_empty())
+}
+
+impl FromStr for Pattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let anchored = |item: &str| {
+            // `orders.eu` is a name. As an expression it would also choose `orders-eu`.
+            let expression =
+                if crate::id::is_legal_name(item) { regex::escape(item) } else { item.into() };
+            regex::Regex::new(&expression).map(|_| format!("^(?:{expression})$")).map_err(|error| {
+                let cause = error.to_string().lines().last().unwrap_or_default().replace("error: ", "");
+                format!("{item:?} is neither a name nor a regular expression ({cause}); `.*` matches any text")
+            })
+        };
+        let expressions = items(text).map(anchored).collect::<Result<Vec<_>, _>>()?;
+        if expressions.is_empty() {
+            return Err("the pattern is empty; `.*` matches every topic".into());
+        }
+        Ok(Self {
+            text: text.into(),
+            expressions: RegexSet::new(expressions).map_err(|error| error.to_string())?,
+        })
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> Self {
+        pattern.text
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.text)
+    }
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}

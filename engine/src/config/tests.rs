@@ -1,0 +1,61 @@
+use super::*;
+
+fn mirror(file: &[u8]) -> Result<MirrorConfig, String> {
+    let saved = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&saved, file).unwrap();
+    MirrorConfig::new(&Properties::load(saved.path()).unwrap()).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_file_as_people_save_it_reads_like_a_clean_one() {
+    let messy = "\u{feff}bootstrap.servers = PLAINTEXT://a:1 , [::1]:2, \r\n\r\n# note\r\n  isolation.level: READ_UNCOMMITTED \r\n\
+        security.protocol=plaintext\t\r\n";
+    let config = mirror(messy.as_bytes()).unwrap();
+    assert_eq!(
+        config.bootstrap.iter().map(Address::to_string).collect::<Vec<_>>(),
+        ["a:1", "[::1]:2"]
+    );
+    assert!(!config.read_committed && config.warnings.is_empty());
+}
+
+#[test]
+fn a_bad_value_names_its_key_and_what_would_do() {
+    let error =
+        |line: &str| mirror(format!("bootstrap.servers=a:1\n{line}").as_bytes()).unwrap_err();
+    assert_eq!(
+        error("bootstrap.servers=a"),
+        "bootstrap.servers: \"a\" has no port; write HOST:PORT"
+    );
+    assert_eq!(
+        error("fetch.max.bytes=1MB"),
+        "fetch.max.bytes: \"1MB\" is not a whole number from 1 to 2147483647"
+    );
+    assert_eq!(
+        error("security.protocol=SSL"),
+        "security.protocol: \"SSL\" is not supported; use PLAINTEXT"
+    );
+}
+
+#[test]
+fn client_keys_are_dropped_in_silence_and_a_typo_is_reported() {
+    let config =
+        mirror(b"bootstrap.servers=a:1\ngroup.id=g\nssl.key.password=secret\nisolation.levl=x")
+            .unwrap();
+    assert_eq!(
+        config.warnings,
+        ["the key \"isolation.levl\" is unknown and has no effect; the nearest is isolation.level"]
+    );
+    assert_eq!(config.properties.iter().collect::<Vec<_>>(), [("bootstrap.servers", "a:1")]);
+}
+
+#[test]
+fn a_pattern_matches_whole_names_and_takes_a_name_literally() {
+    let pattern: Pattern = "orders.eu, logs-\\d{1,2},a|b".parse().unwrap();
+    let names = ["orders.eu", "orders-eu", "orders.eu2", "logs-12", "logs-123", "a", "ab"];
+    assert_eq!(
+        names.map(|name| pattern.matches(name)),
+        [true, false, false, true, false, true, false]
+    );
+    assert!("*".parse::<Pattern>().unwrap_err().contains("`.*`"));
+    assert!("a)|(b".parse::<Pattern>().is_err());
+}

@@ -1,0 +1,60 @@
+//! An immutable snapshot of the node's topics, which every shard can read.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use crate::id::{Id, TopicPartition};
+use crate::log::{Log, LogError};
+
+pub struct Topic {
+    pub name: Arc<str>,
+    pub id: Id,
+    /// Each partition's log, or why it cannot be opened.
+    pub partitions: Vec<Result<Arc<Log>, LogError>>,
+}
+
+impl Topic {
+    pub fn partition(&self, index: i32) -> Option<&Result<Arc<Log>, LogError>> {
+        self.partitions.get(usize::try_from(index).ok()?)
+    }
+}
+
+#[derive(Clone)]
+pub struct Catalog {
+    pub cluster_id: String,
+    by_name: BTreeMap<Arc<str>, Arc<Topic>>,
+    by_id: HashMap<Id, Arc<Topic>>,
+}
+
+impl Catalog {
+    pub(super) fn new(cluster_id: String) -> Self {
+        Self { cluster_id, by_name: BTreeMap::new(), by_id: HashMap::new() }
+    }
+
+    pub(super) fn insert(&mut self, topic: Topic) {
+        let topic = Arc::new(topic);
+        self.by_id.insert(topic.id, Arc::clone(&topic));
+        self.by_name.insert(Arc::clone(&topic.name), topic);
+    }
+
+    pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        self.by_name.values()
+    }
+
+    pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.by_name.get(name)
+    }
+
+    pub fn topic_by_id(&self, id: Id) -> Option<&Arc<Topic>> {
+        self.by_id.get(&id)
+    }
+
+    pub fn partition(&self, partition: &TopicPartition) -> Option<&Result<Arc<Log>, LogError>> {
+        self.topic(&partition.topic)?.partition(partition.partition)
+    }
+
+    /// Every log that is open.
+    pub fn logs(&self) -> Vec<Arc<Log>> {
+        self.topics().flat_map(|topic| topic.partitions.iter().flatten().cloned()).collect()
+    }
+}

@@ -1,0 +1,293 @@
+//! One connection to one source broker, and the partitions that are fetched over it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, ForgottenTopic};
+use tokio::sync::Notify;
+use uuid::Uuid;
+
+use super::progress::{Progress, Route};
+use super::router::{Router, Slot};
+use super::session::{Ask, Changes, Session};
+use crate::batch::ProducerIdMap;
+use crate::client::{ClientError, ClientSettings, Connection, Leader};
+use crate::config::MirrorConfig;
+use crate::id::{Id, TopicPartition};
+use crate::log::Bounds;
+use crate::protocol::{FETCH_FLEXIBLE, FETCH_TOPIC_IDS, string};
+
+/// A lane without partitions keeps its connection for this long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A backlog lane polls briefly, since a partition that joins it is in a hurry.
+const BACKLOG_WAIT_MAX: Duration = Duration::from_millis(100);
+/// Answers on the live lane are small, so that a burst in one partition holds up no other for long.
+const LIVE_FETCH_BYTES_MAX: usize = 8 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct LaneKey {
+    pub(super) broker: i32,
+    pub(super) committed: bool,
+    /// Zero for the live lane.
+    pub(super) number: usize,
+}
+
+impl LaneKey {
+    pub(super) fn is_backlog(self) -> bool {
+        self.number > 0
+    }
+
+    /// Whether a partition with `route` belongs in `lane`.
+    pub(super) fn serves(lane: Option<Self>, route: Option<Route>) -> bool {
+        lane.map(|lane| (lane.broker, lane.committed, lane.is_backlog()))
+            == route.map(|route| (route.leader.id, route.committed, route.backlog))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Members {
+    pub(super) slots: HashMap<TopicPartition, Rc<Slot>>,
+    pub(super) session: Session,
+    /// Those that cannot be fetched until the broker has said where its log starts and ends.
+    pub(super) unplaced: HashMap<TopicPartition, Leader>,
+    /// Those that have not been fetched from this leader yet.
+    pub(super) unchecked: HashMap<TopicPartition, Ask>,
+    pub(super) names: HashMap<Uuid, Arc<str>>,
+    /// Those that will move here before the next request.
+    invited: HashMap<TopicPartition, Rc<Slot>>,
+}
+
+pub(super) struct Lane {
+    pub(super) key: LaneKey,
+    pub(super) members: RefCell<Members>,
+    changed: Notify,
+    polling: Cell<bool>,
+    /// When the last whole answer was asked for, and when it came.
+    answered: Cell<Option<(Instant, Instant)>>,
+    throttled_until: Cell<Option<Instant>>,
+}
+
+impl Lane {
+    pub(super) fn start(key: LaneKey, router: Rc<Router>) -> Rc<Self> {
+        let lane = Rc::new(Self {
+            key,
+            members: RefCell::default(),
+            changed: Notify::new(),
+            polling: Cell::new(false),
+            answered: Cell::new(None),
+            throttled_until: Cell::new(None),
+        });
+        tokio::task::spawn_local(Rc::clone(&lane).run(router));
+        lane
+    }
+
+    async fn run(self: Rc<Self>, router: Rc<Router>) {
+        let view = router.view().expect("a partition gets its leader from a view");
+        let outcome = match view.brokers.get(&self.key.broker) {
+            Some(address) => {
+                let config = &router.source.config;
+                let client_id = format!(
+                    "broker-{}-fetcher-{}-mirror-{}",
+                    router.shard.node_id, router.shard.index, router.source.mirror
+                );
+                let drive = async {
+                    let mut connection =
+                        Connection::open(address, &ClientSettings::of(config, client_id)).await?;
+                    connection.check_cluster(&view.cluster_id).await?;
+                    let producer_ids =
+                        ProducerIdMap::between(&view.cluster_id, &router.shard.cluster_id);
+                    Driver { lane: &self, router: &router, connection, producer_ids }.drive().await
+                };
+                drive.await.map_err(|error| format!("broker {} at {error}", self.key.broker))
+            }
+            None => Err(format!("the source no longer lists broker {}", self.key.broker)),
+        };
+        if let Err(error) = outcome {
+            let slots: Vec<_> = self.members.borrow().slots.values().cloned().collect();
+            slots.iter().for_each(|slot| router.retry(slot, &error));
+            router.retire(self.key);
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.members.borrow().slots.len()
+    }
+
+    /// Adds `slot`, or brings what is asked for it up to date with its log.
+    pub(super) fn update(&self, slot: &Rc<Slot>, leader: Leader, config: &MirrorConfig) {
+        let partition = &slot.assignment.partition;
+        let members = &mut *self.members.borrow_mut();
+        if !members.slots.contains_key(partition) {
+            members.slots.insert(partition.clone(), Rc::clone(slot));
+            members
+                .names
+                .extend(slot.topic_id.get().map(|id| (id.0, Arc::clone(&partition.topic))));
+            self.changed.notify_one();
+        }
+        let position =
+            slot.assignment.log.position().filter(|_| !members.unplaced.contains_key(partition));
+        let Some((offset, last_epoch)) = position else {
+            members.unplaced.insert(partition.clone(), leader);
+            return;
+        };
+        let max_bytes = slot.progress.borrow().fetch_size(config);
+        let ask = Ask {
+            topic_id: slot.topic_id.get(),
+            offset,
+            leader_epoch: leader.epoch,
+            last_epoch,
+            max_bytes,
+        };
+        if members
+            .session
+            .want(partition, ask)
+            .is_none_or(|before| before.leader_epoch != leader.epoch)
+        {
+            members.unchecked.insert(partition.clone(), ask);
+        }
+    }
+
+    pub(super) fn remove(&self, partition: &TopicPartition) {
+        let mut members = self.members.borrow_mut();
+        members.slots.remove(partition);
+        members.unplaced.remove(partition);
+        members.unchecked.remove(partition);
+        members.session.forget(partition);
+    }
+
+    /// If a request is pending, arranges for `slot` to be placed again before the next, and says so.
+    pub(super) fn invite_later(&self, slot: &Rc<Slot>) -> bool {
+        if self.polling.get() {
+            self.members
+                .borrow_mut()
+                .invited
+                .insert(slot.assignment.partition.clone(), Rc::clone(slot));
+        }
+        self.polling.get()
+    }
+
+    /// Tells `progress` what the latest answer means for its partition.
+    pub(super) fn tell_contact(
+        &self,
+        partition: &TopicPartition,
+        progress: &mut Progress,
+        log: Bounds,
+    ) {
+        self.throttled_until.get().inspect(|&until| progress.handle_throttle(until));
+        if let Some((sent_at, answered_at)) = self.answered.get()
+            && self.members.borrow().session.covered(partition, sent_at)
+        {
+            progress.handle_contact(sent_at, answered_at, log);
+        }
+    }
+}
+
+/// A lane with its connection.
+pub(super) struct Driver<'a> {
+    pub(super) lane: &'a Lane,
+    pub(super) router: &'a Rc<Router>,
+    pub(super) connection: Connection,
+    pub(super) producer_ids: ProducerIdMap,
+}
+
+impl Driver<'_> {
+    /// Fetches until the lane has been empty for a while, and then retires it.
+    async fn drive(mut self) -> Result<(), ClientError> {
+        let version_max = self.connection.version::<FetchRequest>()?;
+        loop {
+            let invited = std::mem::take(&mut self.lane.members.borrow_mut().invited);
+            invited.values().for_each(|slot| self.router.place(slot, Instant::now()));
+            self.place_logs().await?;
+            self.check_epochs(version_max < FETCH_FLEXIBLE).await?;
+
+            if !self.lane.members.borrow().session.is_empty() {
+                self.fetch(version_max).await?;
+            } else if self.lane.len() == 0
+                && tokio::time::timeout(IDLE_TIMEOUT, self.lane.changed.notified()).await.is_err()
+                && self.lane.len() == 0
+            {
+                self.router.retire(self.lane.key);
+                self.close_session(version_max).await;
+                return Ok(());
+            }
+        }
+    }
+
+    async fn fetch(&mut self, version_max: i16) -> Result<(), ClientError> {
+        let (key, config) = (self.lane.key, &self.router.source.config);
+        let sent_at = Instant::now();
+        let changes = self.lane.members.borrow_mut().session.next_request(sent_at);
+        let version =
+            if changes.by_id { version_max } else { version_max.min(FETCH_TOPIC_IDS - 1) };
+        let (wait, max_bytes) = match key.is_backlog() {
+            true => (config.fetch_wait_max.min(BACKLOG_WAIT_MAX), config.fetch_bytes_max),
+            false => (config.fetch_wait_max, config.fetch_bytes_max.min(LIVE_FETCH_BYTES_MAX)),
+        };
+        // A newcomer's offsets are wanted now, not at the end of a long poll.
+        let wait = if changes.has_new { Duration::ZERO } else { wait };
+        let request = request(&changes, version)
+            .with_max_wait_ms(wait.as_millis() as i32)
+            .with_min_bytes(1)
+            .with_max_bytes(max_bytes as i32)
+            .with_isolation_level(key.committed.into());
+
+        self.lane.polling.set(true);
+        self.connection.send(&request, version, wait).await?;
+        let answer = self.receive(version, changes.epoch != 0).await?;
+        if !answer.throttle.is_zero() {
+            // The broker reads nothing from this connection until the time is up.
+            let until = Instant::now() + answer.throttle;
+            self.lane.throttled_until.set(Some(until));
+            tokio::time::sleep_until(until.into()).await;
+        } else if answer.complete {
+            self.lane.answered.set(Some((sent_at, Instant::now())));
+        }
+        self.lane.polling.set(false);
+        Ok(())
+    }
+
+    /// A broker has few places for sessions. If this fails, it evicts ours in time.
+    async fn close_session(&mut self, version_max: i16) {
+        let id = self.lane.members.borrow().session.id();
+        if let Some(id) = id {
+            let request = FetchRequest::default().with_session_id(id).with_session_epoch(-1);
+            let _ = self.connection.send(&request, version_max, Duration::ZERO).await;
+            let _ = self.connection.start_response(usize::MAX).await;
+        }
+    }
+}
+
+fn request(changes: &Changes, version: i16) -> FetchRequest {
+    let wire_id = |id: Option<Id>| id.map_or(Uuid::nil(), |id| id.0);
+    let partition = |(partition, ask): &(TopicPartition, Ask)| {
+        FetchPartition::default()
+            .with_partition(partition.partition)
+            .with_current_leader_epoch(ask.leader_epoch)
+            .with_fetch_offset(ask.offset)
+            .with_last_fetched_epoch(
+                ask.last_epoch.filter(|_| version >= FETCH_FLEXIBLE).unwrap_or(-1),
+            )
+            .with_partition_max_bytes(ask.max_bytes as i32)
+    };
+    let topics = changes.asks.chunk_by(|one, other| one.0.topic == other.0.topic).map(|asks| {
+        FetchTopic::default()
+            .with_topic(string(&asks[0].0.topic))
+            .with_topic_id(wire_id(asks[0].1.topic_id))
+            .with_partitions(asks.iter().map(partition).collect())
+    });
+    let forgotten = changes.forgotten.iter().map(|(partition, &id)| {
+        ForgottenTopic::default()
+            .with_topic(string(&partition.topic))
+            .with_topic_id(wire_id(id))
+            .with_partitions(vec![partition.partition])
+    });
+    FetchRequest::default()
+        .with_session_id(changes.id)
+        .with_session_epoch(changes.epoch)
+        .with_topics(topics.collect())
+        .with_forgotten_topics_data(forgotten.collect())
+}

@@ -1,0 +1,213 @@
+//! The questions that come before a fetch: where a copy starts, and whether it still fits the source.
+
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::time::Instant;
+
+use kafka_protocol::error::ParseResponseErrorCode;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::offset_for_leader_epoch_request::{
+    OffsetForLeaderPartition, OffsetForLeaderTopic,
+};
+use kafka_protocol::messages::{ListOffsetsRequest, OffsetForLeaderEpochRequest};
+
+use super::Finding;
+use super::lane::Driver;
+use super::receive::lost_tail;
+use super::router::{Router, Slot};
+use crate::client::{ClientError, Leader, explain};
+use crate::id::TopicPartition;
+use crate::protocol::{EARLIEST, LATEST, string};
+
+const UNKNOWN_HISTORY: &str = "the source does not know the leader epoch in which the copy ends; it may have been \
+    restored from a backup, or its topic created anew";
+
+/// An offset for each partition, or why there is none.
+struct Answers(HashMap<TopicPartition, Result<i64, String>>);
+
+impl Answers {
+    fn collect<'a>(answers: impl Iterator<Item = (&'a str, i32, i16, i64)>) -> Self {
+        let entry = |(topic, partition, error_code, offset): (&str, _, i16, _)| {
+            (
+                TopicPartition { topic: topic.into(), partition },
+                error_code.err().map_or(Ok(offset), |code| Err(explain(code))),
+            )
+        };
+        Self(answers.map(entry).collect())
+    }
+
+    fn get(&self, partition: &TopicPartition) -> Result<i64, String> {
+        self.0
+            .get(partition)
+            .cloned()
+            .unwrap_or_else(|| Err("the source leaves the partition out of its answer".into()))
+    }
+}
+
+fn by_topic<'a, T>(
+    items: impl Iterator<Item = (&'a TopicPartition, T)>,
+) -> BTreeMap<&'a str, Vec<T>> {
+    let mut topics: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    items.for_each(|(partition, item)| topics.entry(&*partition.topic).or_default().push(item));
+    topics
+}
+
+impl Driver<'_> {
+    /// Finds the source's offsets for the logs that are new, or whose end the source has refused.
+    pub(super) async fn place_logs(&mut self) -> Result<(), ClientError> {
+        let asked: Vec<_> = {
+            let members = self.lane.members.borrow();
+            members
+                .unplaced
+                .iter()
+                .map(|(partition, &leader)| (Rc::clone(&members.slots[partition]), leader))
+                .collect()
+        };
+        if asked.is_empty() {
+            return Ok(());
+        }
+        let is_new = |slot: &Slot| slot.assignment.log.position().is_none();
+        let starts =
+            self.list_offsets(&asked, |slot| {
+                if is_new(slot) { slot.assignment.start_from } else { EARLIEST }
+            })
+            .await?;
+        let ends = self.list_offsets(&asked, |_| LATEST).await?;
+        for (slot, leader) in asked {
+            let partition = &slot.assignment.partition;
+            let mut writer = slot.assignment.log.writer().await;
+            if slot.lane.get() != Some(self.lane.key)
+                || self.lane.members.borrow().unplaced.get(partition) != Some(&leader)
+            {
+                continue;
+            }
+            self.lane.members.borrow_mut().unplaced.remove(partition);
+            let copy_end = slot.assignment.log.bounds().end;
+            // No record is as late as a timestamp that gets -1.
+            let range = ends.get(partition).and_then(|end| {
+                Ok((Some(starts.get(partition)?).filter(|&start| start >= 0).unwrap_or(end), end))
+            });
+            match range {
+                Err(error) => self.router.retry(&slot, error),
+                Ok((start, end)) if start > end || end < 0 => {
+                    self.router.retry(&slot, "the source's log ends before it starts")
+                }
+                Ok((start, _)) if start > copy_end => {
+                    slot.progress.borrow_mut().handle_moving(true);
+                    self.router.place(&slot, Instant::now());
+                    tokio::task::spawn_local(move_log(Rc::clone(self.router), slot, start));
+                }
+                Ok((start, _)) if is_new(&slot) => {
+                    writer.start_at(start).expect("a log that is already there needs no disk");
+                    self.router.place(&slot, Instant::now());
+                }
+                // A broker that has just been elected may not know its whole log yet.
+                Ok((_, end)) if end < copy_end => {
+                    self.router.strike(&slot, lost_tail(copy_end, end))
+                }
+                Ok(_) => self.router.strike(&slot, UNKNOWN_HISTORY),
+            }
+        }
+        Ok(())
+    }
+
+    async fn list_offsets(
+        &mut self,
+        asked: &[(Rc<Slot>, Leader)],
+        timestamp: impl Fn(&Slot) -> i64,
+    ) -> Result<Answers, ClientError> {
+        let partitions = asked.iter().map(|(slot, leader)| {
+            let partition = &slot.assignment.partition;
+            let ask = ListOffsetsPartition::default().with_partition_index(partition.partition);
+            (partition, ask.with_current_leader_epoch(leader.epoch).with_timestamp(timestamp(slot)))
+        });
+        let topics = by_topic(partitions).into_iter().map(|(name, asks)| {
+            ListOffsetsTopic::default().with_name(string(name)).with_partitions(asks)
+        });
+        let request = ListOffsetsRequest::default()
+            .with_replica_id((-1).into())
+            .with_timeout_ms(self.router.source.config.request_timeout.as_millis() as i32)
+            .with_topics(topics.collect());
+        let response = self.connection.call(&request).await?;
+        Ok(Answers::collect(response.topics.iter().flat_map(|topic| {
+            topic.partitions.iter().map(|answer| {
+                (topic.name.as_str(), answer.partition_index, answer.error_code, answer.offset)
+            })
+        })))
+    }
+
+    /// Before Kafka 2.7 a Fetch cannot tell that the source has lost its tail. If `needed`, this asks
+    /// each new leader instead, as consumers do (KIP-320).
+    pub(super) async fn check_epochs(&mut self, needed: bool) -> Result<(), ClientError> {
+        let mut asked = std::mem::take(&mut self.lane.members.borrow_mut().unchecked);
+        asked.retain(|_, ask| needed && ask.last_epoch.is_some() && ask.leader_epoch >= 0);
+        if asked.is_empty() {
+            return Ok(());
+        }
+        let partitions = asked.iter().map(|(partition, ask)| {
+            let question = OffsetForLeaderPartition::default().with_partition(partition.partition);
+            (
+                partition,
+                question
+                    .with_current_leader_epoch(ask.leader_epoch)
+                    .with_leader_epoch(ask.last_epoch.unwrap_or(-1)),
+            )
+        });
+        let topics = by_topic(partitions).into_iter().map(|(name, asks)| {
+            OffsetForLeaderTopic::default().with_topic(string(name)).with_partitions(asks)
+        });
+        let request = OffsetForLeaderEpochRequest::default()
+            .with_replica_id((-1).into())
+            .with_topics(topics.collect());
+        let response = self.connection.call(&request).await?;
+        let ends = Answers::collect(response.topics.iter().flat_map(|topic| {
+            topic.partitions.iter().map(|answer| {
+                (topic.topic.as_str(), answer.partition, answer.error_code, answer.end_offset)
+            })
+        }));
+        for (partition, ask) in &asked {
+            let Some(slot) = self.lane.members.borrow().slots.get(partition).cloned() else {
+                continue;
+            };
+            match ends.get(partition) {
+                Err(error) => self.router.retry(&slot, error),
+                Ok(end) if end < 0 => self.router.strike(&slot, UNKNOWN_HISTORY),
+                Ok(end) if end < ask.offset => self.router.fail(&slot, lost_tail(ask.offset, end)),
+                Ok(_) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Has the log go on at `start`. If that skips records, the loss is put on record first.
+async fn move_log(router: Rc<Router>, slot: Rc<Slot>, start: i64) {
+    let log = &slot.assignment.log;
+    if let Some((end, _)) = log.position() {
+        let recorded = router
+            .shard
+            .reports
+            .ask(|reply| slot.report(Finding::Overtaken(end..start, reply)))
+            .await;
+        if recorded != Ok(true) {
+            return router.retry(
+                &slot,
+                format!(
+                    "the offsets {end} to {} are lost, and that cannot be stored yet",
+                    start - 1
+                ),
+            );
+        }
+    }
+    let mut writer = log.writer().await;
+    if slot.progress.borrow().has_ended() {
+        return;
+    }
+    match router.shard.pool.run(move || writer.start_at(start)).await {
+        Ok(()) => {
+            slot.progress.borrow_mut().handle_moving(false);
+            router.place(&slot, Instant::now());
+        }
+        Err(error) => router.retry(&slot, error),
+    }
+}

@@ -1,0 +1,114 @@
+//! The data path, from the source's brokers to the logs. Each shard runs one of these.
+//!
+//! - A `Router` holds one mirror's partitions on the shard, and puts each in the right lane.
+//! - A `Lane` is one connection to one broker. Kafka answers one request at a time on a connection,
+//!   so partitions with a backlog get lanes of their own and do not delay those that are live.
+//! - `Progress` and `Session` decide, without I/O, where a partition belongs and what to ask for.
+
+mod lane;
+mod lookup;
+mod progress;
+mod receive;
+mod router;
+mod session;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use kmirror_io::Pool;
+use kmirror_io::mailbox::{Receiver, Reply, Sender};
+pub use progress::Status;
+use router::Router;
+use tokio::sync::{Notify, watch};
+
+use crate::client::ClusterView;
+use crate::config::MirrorConfig;
+use crate::id::{Id, TopicPartition};
+use crate::log::Log;
+
+/// What the shards know of a mirror's source.
+pub struct Source {
+    pub mirror: Arc<str>,
+    pub config: MirrorConfig,
+    /// The latest view, once its cluster ID has been checked and stored.
+    pub view: watch::Receiver<Option<Arc<ClusterView>>>,
+    /// Asks for a newer view.
+    pub refresh: Arc<Notify>,
+}
+
+/// A partition for a shard to copy.
+pub struct Assignment {
+    pub partition: TopicPartition,
+    /// Comes back in each report, so that one about an earlier assignment can be dropped.
+    pub generation: u64,
+    pub log: Arc<Log>,
+    /// Nothing is copied from a topic that has the name and another ID.
+    pub source_topic_id: Option<Id>,
+    /// Where a new log starts, as a timestamp of ListOffsets.
+    pub start_from: i64,
+}
+
+/// What the coordinator asks of a shard.
+pub enum Command {
+    /// Copies these partitions. A mirror has one `Source` until all its partitions are stopped.
+    Start(Arc<Source>, Vec<Assignment>),
+    /// After the reply, the next writer of each log finds nothing more appended to it.
+    Stop(Vec<TopicPartition>, Reply<()>),
+    /// How far each partition is.
+    Status(Reply<Vec<(TopicPartition, Status)>>),
+    /// Stops every partition, and ends [`run`].
+    Exit,
+}
+
+/// What a shard tells the coordinator.
+pub struct Report {
+    pub partition: TopicPartition,
+    pub generation: u64,
+    pub finding: Finding,
+}
+
+/// What a shard has found out about a partition.
+pub enum Finding {
+    /// It cannot go on without an operator, for this reason.
+    Failed(String),
+    /// The source has deleted these offsets before they were copied. The shard skips them once the
+    /// reply says that the loss is on record.
+    Overtaken(Range<i64>, Reply<bool>),
+}
+
+/// What the fetchers of one shard share.
+pub struct Shard {
+    pub node_id: i32,
+    /// The destination's.
+    pub cluster_id: String,
+    pub index: usize,
+    pub pool: Pool,
+    pub reports: Sender<Report>,
+}
+
+/// Serves the coordinator's commands until it says to exit.
+pub async fn run(shard: Shard, mut commands: Receiver<Command>) {
+    let shard = Rc::new(shard);
+    let mut routers: HashMap<Arc<str>, Rc<Router>> = HashMap::new();
+    loop {
+        match commands.receive().await {
+            Command::Start(source, assignments) => {
+                let router = routers.entry(Arc::clone(&source.mirror));
+                router.or_insert_with(|| Router::start(source, Rc::clone(&shard))).add(assignments);
+            }
+            Command::Stop(partitions, reply) => {
+                routers.retain(|_, router| {
+                    partitions.iter().for_each(|partition| router.remove(partition));
+                    !router.is_empty()
+                });
+                reply.send(());
+            }
+            Command::Status(reply) => reply
+                .send(routers.values().flat_map(|router| router.status(Instant::now())).collect()),
+            Command::Exit => return routers.values().for_each(|router| router.clear()),
+        }
+    }
+}

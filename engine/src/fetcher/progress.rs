@@ -1,0 +1,373 @@
+//! What is known about one partition's source, and where to fetch it from next. There is no I/O.
+//!
+//! Feed it the `handle_*` events, then ask [`Progress::route`].
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use crate::client::{Leader, backoff};
+use crate::config::MirrorConfig;
+use crate::log::Bounds;
+
+/// A partition starts with this fetch size, and doubles it while it is behind.
+const FETCH_SIZE_MIN: usize = 1 << 20;
+/// A partition stays in a backlog lane for this long after it was last behind.
+const BACKLOG_LINGER: Duration = Duration::from_secs(2);
+/// How long a partition waits at the source's LSO before it goes after a marker beyond it.
+const MARKER_WAIT: Duration = Duration::from_secs(1);
+/// When an answer is overdue by this much, the source's offsets count as unknown.
+const OVERDUE: Duration = Duration::from_secs(5);
+/// A fault that a second fetch could cure is final when it has come this many times in a row.
+const STRIKES_MAX: u32 = 3;
+/// How many high watermarks are remembered for the recovery point, and how far apart.
+const TARGETS_MAX: usize = 64;
+const TARGET_SPACING: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// Backing off after repeated errors.
+    Waiting {
+        until: Instant,
+    },
+    /// Needs a view of the source that is newer than whatever went wrong.
+    Seeking {
+        since: Instant,
+    },
+    Led(Leader),
+    /// Its log is being moved to another start.
+    Moving(Leader),
+    /// Failed, or taken from this shard.
+    Ended,
+}
+
+/// Which kind of lane a partition belongs in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Route {
+    pub(super) leader: Leader,
+    pub(super) committed: bool,
+    pub(super) backlog: bool,
+}
+
+/// How far a partition is. What is unknown is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// The source's high watermark, when it last said.
+    pub source_offset: Option<i64>,
+    /// Whether `source_offset` still holds.
+    pub current: bool,
+    pub contact_at: Option<Instant>,
+    /// The copy has everything that the source had at this time.
+    pub complete_at: Option<Instant>,
+    pub error: Option<String>,
+    /// Why it lags, when that is not an error.
+    pub note: Option<String>,
+}
+
+#[derive(Debug)]
+pub(super) struct Progress {
+    phase: Phase,
+    error: Option<String>,
+    failures: u32,
+    strikes: u32,
+    high_watermark: Option<i64>,
+    last_stable_offset: i64,
+    contact_at: Option<Instant>,
+    throttled_until: Option<Instant>,
+    /// High watermarks that the copy has yet to reach, each with the time of its request.
+    targets: VecDeque<(Instant, i64)>,
+    complete_at: Option<Instant>,
+    /// How many answers in a row have left it behind.
+    behind_count: u32,
+    backlog_until: Option<Instant>,
+    /// The source's LSO, and since when the copy has been waiting there.
+    held: Option<(i64, Instant)>,
+    chasing_marker: bool,
+}
+
+impl Progress {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            phase: Phase::Seeking { since: now },
+            error: None,
+            failures: 0,
+            strikes: 0,
+            high_watermark: None,
+            last_stable_offset: -1,
+            contact_at: None,
+            throttled_until: None,
+            targets: VecDeque::new(),
+            complete_at: None,
+            behind_count: 0,
+            backlog_until: None,
+            held: None,
+            chasing_marker: false,
+        }
+    }
+
+    pub(super) fn route(&self, config: &MirrorConfig, now: Instant) -> Option<Route> {
+        let Phase::Led(leader) = self.phase else { return None };
+        let backlog = self.backlog_until.is_some_and(|until| now < until);
+        Some(Route { leader, committed: config.read_committed && !self.chasing_marker, backlog })
+    }
+
+    pub(super) fn fetch_size(&self, config: &MirrorConfig) -> usize {
+        (FETCH_SIZE_MIN << self.behind_count.saturating_sub(1).min(10))
+            .min(config.partition_fetch_bytes_max)
+    }
+
+    pub(super) fn wants_view(&self) -> bool {
+        matches!(self.phase, Phase::Seeking { .. })
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.phase == Phase::Ended
+    }
+
+    /// Takes what a view that was asked for at `asked_at` says. Returns an error that is news.
+    pub(super) fn handle_view(
+        &mut self,
+        leader: Result<Leader, String>,
+        asked_at: Instant,
+        now: Instant,
+    ) -> Option<&str> {
+        match (self.phase, leader) {
+            (Phase::Seeking { since }, Ok(leader)) if asked_at >= since => {
+                self.phase = Phase::Led(leader)
+            }
+            (Phase::Seeking { since }, Err(error)) if asked_at >= since => {
+                return self.handle_error(error, now);
+            }
+            (_, Ok(leader)) => _ = self.handle_leader(leader),
+            _ => {}
+        }
+        None
+    }
+
+    /// Follows `leader` if it is newer than the known one, and says whether it is.
+    pub(super) fn handle_leader(&mut self, leader: Leader) -> bool {
+        let newer = matches!(self.phase, Phase::Led(known) if leader.epoch > known.epoch);
+        if newer {
+            self.phase = Phase::Led(leader);
+        }
+        newer
+    }
+
+    /// Takes an error that may pass. Returns it if it is news: a single one is an everyday event.
+    pub(super) fn handle_error(&mut self, error: String, now: Instant) -> Option<&str> {
+        if self.has_ended() {
+            return None;
+        }
+        self.phase = match self.failures {
+            0 => Phase::Seeking { since: now },
+            failures => Phase::Waiting { until: now + backoff(failures) },
+        };
+        self.failures = self.failures.saturating_add(1);
+        let news = self.failures == 2 || (self.failures > 2 && self.error.as_ref() != Some(&error));
+        Some(self.error.insert(error).as_str()).filter(|_| news)
+    }
+
+    /// Counts a fault in what the source sent, and says whether it has come too often.
+    pub(super) fn handle_strike(&mut self) -> bool {
+        self.strikes += 1;
+        self.strikes >= STRIKES_MAX
+    }
+
+    /// Starts the count of faults anew, since the copy has got past the last one.
+    pub(super) fn clear_strikes(&mut self) {
+        self.strikes = 0;
+    }
+
+    pub(super) fn handle_end(&mut self, error: Option<String>) {
+        (self.phase, self.error) = (Phase::Ended, error);
+    }
+
+    /// Keeps the partition out of the lanes while its log is moved.
+    pub(super) fn handle_moving(&mut self, moving: bool) {
+        self.phase = match (self.phase, moving) {
+            (Phase::Led(leader), true) => Phase::Moving(leader),
+            (Phase::Moving(leader), false) => Phase::Led(leader),
+            (other, _) => other,
+        };
+    }
+
+    /// Takes a good answer, after its records are in the log.
+    pub(super) fn handle_answer(
+        &mut self,
+        high_watermark: i64,
+        last_stable: i64,
+        committed: bool,
+        log: Bounds,
+        now: Instant,
+    ) {
+        (self.error, self.failures, self.strikes) = (None, 0, 0);
+        self.high_watermark = Some(high_watermark);
+        // Old brokers leave the LSO out of an answer to `read_uncommitted`.
+        if last_stable >= 0 {
+            self.last_stable_offset = last_stable;
+        }
+        let behind = log.end < if committed { last_stable } else { high_watermark };
+        self.behind_count = if behind { self.behind_count.saturating_add(1) } else { 0 };
+        // One answer can fall short just because a segment of the source ends.
+        if self.behind_count >= 2 {
+            self.backlog_until = Some(now + BACKLOG_LINGER);
+        }
+        self.handle_time(log, now);
+    }
+
+    /// Takes note that the offsets last answered still held for the request sent at `sent_at`. An
+    /// incremental answer says so by leaving the partition out.
+    pub(super) fn handle_contact(&mut self, sent_at: Instant, answered_at: Instant, log: Bounds) {
+        let Some(high_watermark) = self.high_watermark else { return };
+        self.contact_at = self.contact_at.max(Some(answered_at));
+        let crowded = self.targets.len() == TARGETS_MAX;
+        match self.targets.back_mut() {
+            Some(last) if last.0 >= sent_at => {}
+            Some(last) if last.1 == high_watermark || crowded => *last = (sent_at, high_watermark),
+            Some(last) if sent_at < last.0 + TARGET_SPACING && log.stable < high_watermark => {}
+            _ => self.targets.push_back((sent_at, high_watermark)),
+        }
+        while let Some((at, _)) = self.targets.pop_front_if(|target| target.1 <= log.stable) {
+            self.complete_at = self.complete_at.max(Some(at));
+        }
+    }
+
+    pub(super) fn handle_throttle(&mut self, until: Instant) {
+        self.throttled_until = Some(until);
+    }
+
+    pub(super) fn handle_time(&mut self, log: Bounds, now: Instant) {
+        if matches!(self.phase, Phase::Waiting { until } if now >= until) {
+            self.phase = Phase::Seeking { since: now };
+        }
+        let source_stable = self.last_stable_offset;
+        let at_stable = source_stable >= 0
+            && log.end >= source_stable
+            && self.high_watermark > Some(source_stable);
+        self.held = at_stable.then(|| {
+            self.held.filter(|held| held.0 == source_stable).unwrap_or((source_stable, now))
+        });
+        // A transaction that starts below the source's LSO is over. If it is open here, its marker is
+        // beyond the LSO, and the source's consumers see records that ours cannot.
+        self.chasing_marker = at_stable
+            && log.stable < source_stable
+            && (self.chasing_marker || self.held_at(now).is_some());
+    }
+
+    fn held_at(&self, now: Instant) -> Option<i64> {
+        self.held.filter(|&(_, since)| now >= since + MARKER_WAIT).map(|(offset, _)| offset)
+    }
+
+    pub(super) fn status(&self, config: &MirrorConfig, now: Instant) -> Status {
+        let silence = self.contact_at.map(|at| now.saturating_duration_since(at));
+        let overdue = silence.filter(|&silence| silence > config.fetch_wait_max + OVERDUE);
+        let note = if self.throttled_until.is_some_and(|until| now < until + OVERDUE) {
+            Some("a quota on the source slows the mirror down".into())
+        } else if let Some(silence) = overdue.filter(|_| self.error.is_none()) {
+            Some(format!("no answer from the source for {} s", silence.as_secs()))
+        } else {
+            self.held_at(now).map(|offset| {
+                format!("an open transaction on the source holds readers at offset {offset}")
+            })
+        };
+        Status {
+            source_offset: self.high_watermark,
+            current: self.error.is_none() && silence.is_some() && overdue.is_none(),
+            contact_at: self.contact_at,
+            complete_at: self.complete_at,
+            error: self.error.clone(),
+            note,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEADER: Leader = Leader { id: 1, epoch: 4 };
+
+    struct Rig {
+        progress: Progress,
+        config: MirrorConfig,
+        start: Instant,
+    }
+
+    fn log(stable: i64, end: i64) -> Bounds {
+        Bounds { stable, end, ..Bounds::default() }
+    }
+
+    impl Rig {
+        fn led() -> Self {
+            let start = Instant::now();
+            let mut progress = Progress::new(start);
+            progress.handle_view(Ok(LEADER), start, start);
+            Self { progress, config: MirrorConfig::for_tests(), start }
+        }
+
+        fn at(&self, ms: u64) -> Instant {
+            self.start + Duration::from_millis(ms)
+        }
+
+        fn answer(&mut self, ms: u64, high_watermark: i64, last_stable: i64, log: Bounds) -> Route {
+            let now = self.at(ms);
+            let committed = self.progress.route(&self.config, now).unwrap().committed;
+            self.progress.handle_answer(high_watermark, last_stable, committed, log, now);
+            self.progress.handle_contact(now, now, log);
+            self.progress.route(&self.config, now).unwrap()
+        }
+
+        fn status(&self, ms: u64) -> Status {
+            self.progress.status(&self.config, self.at(ms))
+        }
+    }
+
+    #[test]
+    fn a_marker_past_the_lso_is_fetched_after_a_second() {
+        let mut rig = Rig::led();
+        assert!(rig.answer(0, 13, 10, log(5, 10)).committed);
+        assert!(!rig.answer(1000, 13, 10, log(5, 10)).committed);
+        assert!(rig.answer(1010, 13, 10, log(10, 13)).committed);
+        assert!(rig.status(1010).note.unwrap().contains("open transaction"));
+    }
+
+    #[test]
+    fn a_backlog_gets_a_lane_and_larger_fetches_until_it_is_gone() {
+        let mut rig = Rig::led();
+        assert!(!rig.answer(0, 100, 100, log(10, 10)).backlog);
+        assert!(rig.answer(1, 100, 100, log(20, 20)).backlog);
+        assert_eq!(rig.progress.fetch_size(&rig.config), 2 << 20);
+        assert!(rig.answer(2, 100, 100, log(100, 100)).backlog);
+        assert!(!rig.answer(3000, 100, 100, log(100, 100)).backlog);
+        assert_eq!(rig.progress.fetch_size(&rig.config), 1 << 20);
+    }
+
+    #[test]
+    fn after_an_error_only_a_newer_view_counts() {
+        let mut rig = Rig::led();
+        let (before, failed, after) = (rig.at(1), rig.at(2), rig.at(3));
+        rig.progress.handle_error("gone".into(), failed);
+        rig.progress.handle_view(Ok(LEADER), before, after);
+        assert_eq!(rig.progress.route(&rig.config, after), None);
+        rig.progress.handle_view(Ok(LEADER), after, after);
+        assert_eq!(rig.progress.route(&rig.config, after).unwrap().leader, LEADER);
+        assert!(!rig.status(3).current);
+    }
+
+    #[test]
+    fn the_recovery_point_is_the_last_request_whose_watermark_is_stable_here() {
+        let mut rig = Rig::led();
+        rig.answer(0, 50, 50, log(10, 10));
+        rig.answer(1000, 80, 80, log(40, 60));
+        assert_eq!(rig.status(1000).complete_at, None);
+        rig.answer(2000, 90, 90, log(85, 85));
+        assert_eq!(rig.status(2000).complete_at, Some(rig.at(1000)));
+    }
+
+    #[test]
+    fn silence_makes_the_source_offset_unknown() {
+        let mut rig = Rig::led();
+        rig.answer(0, 50, 50, log(50, 50));
+        assert!(rig.status(1000).current);
+        assert!(!rig.status(6000).current);
+    }
+}

@@ -1,0 +1,265 @@
+//! One mirror's partitions on one shard, and which lane each is in.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kmirror_io::Closer;
+
+use super::lane::{Lane, LaneKey};
+use super::progress::{Progress, Route, Status};
+use super::{Assignment, Finding, Report, Shard, Source};
+use crate::client::ClusterView;
+use crate::id::{Id, TopicPartition};
+
+/// How often back-offs and other waits are looked at.
+const TICK: Duration = Duration::from_millis(200);
+/// Thousands of partitions can fail for one reason. The log gets one of them; `describe` has all.
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
+
+/// A partition that this shard copies.
+pub(super) struct Slot {
+    pub(super) assignment: Assignment,
+    pub(super) progress: RefCell<Progress>,
+    /// The ID under which the source lists the topic.
+    pub(super) topic_id: Cell<Option<Id>>,
+    pub(super) lane: Cell<Option<LaneKey>>,
+    /// The connection that is receiving into the log's tail, if any.
+    pub(super) receiving: RefCell<Option<Closer>>,
+}
+
+pub(super) struct Router {
+    pub(super) source: Arc<Source>,
+    pub(super) shard: Rc<Shard>,
+    slots: RefCell<HashMap<TopicPartition, Rc<Slot>>>,
+    lanes: RefCell<HashMap<LaneKey, Rc<Lane>>>,
+    logged_at: Cell<Option<Instant>>,
+}
+
+impl Router {
+    /// Starts a router, which runs for as long as it has partitions. Add some at once.
+    pub(super) fn start(source: Arc<Source>, shard: Rc<Shard>) -> Rc<Self> {
+        let router = Rc::new(Self {
+            source,
+            shard,
+            slots: RefCell::default(),
+            lanes: RefCell::default(),
+            logged_at: Cell::new(None),
+        });
+        tokio::task::spawn_local(Rc::clone(&router).keep_time());
+        router
+    }
+
+    async fn keep_time(self: Rc<Self>) {
+        let mut views = self.source.view.clone();
+        while !self.is_empty() {
+            self.tick(Instant::now());
+            tokio::select! {
+                Ok(()) = views.changed() => {
+                    let view = views.borrow_and_update().clone();
+                    view.inspect(|view| self.apply(view, Instant::now()));
+                }
+                () = tokio::time::sleep(TICK) => {}
+            }
+        }
+    }
+
+    pub(super) fn view(&self) -> Option<Arc<ClusterView>> {
+        self.source.view.borrow().clone()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.slots.borrow().is_empty()
+    }
+
+    pub(super) fn add(self: &Rc<Self>, assignments: Vec<Assignment>) {
+        for assignment in assignments {
+            let partition = assignment.partition.clone();
+            self.remove(&partition);
+            let progress = RefCell::new(Progress::new(Instant::now()));
+            let slot = Slot {
+                assignment,
+                progress,
+                topic_id: Cell::default(),
+                lane: Cell::default(),
+                receiving: RefCell::default(),
+            };
+            self.slots.borrow_mut().insert(partition, Rc::new(slot));
+        }
+        self.source.refresh.notify_one();
+    }
+
+    pub(super) fn remove(self: &Rc<Self>, partition: &TopicPartition) {
+        let removed = self.slots.borrow_mut().remove(partition);
+        if let Some(slot) = removed {
+            slot.progress.borrow_mut().handle_end(None);
+            self.place(&slot, Instant::now());
+        }
+    }
+
+    pub(super) fn clear(self: &Rc<Self>) {
+        let partitions: Vec<_> = self.slots.borrow().keys().cloned().collect();
+        partitions.iter().for_each(|partition| self.remove(partition));
+    }
+
+    pub(super) fn status(self: &Rc<Self>, now: Instant) -> Vec<(TopicPartition, Status)> {
+        self.tick(now);
+        let status = |slot: &Slot| slot.progress.borrow().status(&self.source.config, now);
+        self.slots
+            .borrow()
+            .iter()
+            .map(|(partition, slot)| (partition.clone(), status(slot)))
+            .collect()
+    }
+
+    fn tick(self: &Rc<Self>, now: Instant) {
+        for slot in self.slots.borrow().values() {
+            let bounds = slot.assignment.log.bounds();
+            let mut progress = slot.progress.borrow_mut();
+            if let Some(lane) = self.lane_of(slot) {
+                lane.tell_contact(&slot.assignment.partition, &mut progress, bounds);
+            }
+            progress.handle_time(bounds, now);
+            if progress.wants_view() {
+                self.source.refresh.notify_one();
+            }
+            let route = progress.route(&self.source.config, now);
+            drop(progress);
+            if !LaneKey::serves(slot.lane.get(), route) {
+                self.place(slot, now);
+            }
+        }
+    }
+
+    fn apply(self: &Rc<Self>, view: &ClusterView, now: Instant) {
+        for (partition, slot) in self.slots.borrow().iter() {
+            let leader = view.leader(partition).and_then(|(leader, topic_id)| {
+                if slot
+                    .assignment
+                    .source_topic_id
+                    .is_some_and(|known| topic_id.is_some_and(|id| id != known))
+                {
+                    return Err("the source has another topic of this name".into());
+                }
+                slot.topic_id.set(slot.assignment.source_topic_id.or(topic_id));
+                Ok(leader)
+            });
+            let news = slot
+                .progress
+                .borrow_mut()
+                .handle_view(leader, view.asked_at, now)
+                .map(str::to_owned);
+            news.inspect(|error| self.log(slot, error, now));
+            self.place(slot, now);
+        }
+    }
+
+    /// Takes `slot` out of its lane, to be tried again.
+    pub(super) fn retry(self: &Rc<Self>, slot: &Rc<Slot>, error: impl ToString) {
+        let now = Instant::now();
+        let mut progress = slot.progress.borrow_mut();
+        progress.handle_error(error.to_string(), now).inspect(|error| self.log(slot, error, now));
+        if progress.wants_view() {
+            self.source.refresh.notify_one();
+        }
+        drop(progress);
+        self.place(slot, now);
+    }
+
+    /// Tries `slot` again, unless the source has sent something wrong for it too often.
+    pub(super) fn strike(self: &Rc<Self>, slot: &Rc<Slot>, error: impl ToString) {
+        let is_final = slot.progress.borrow_mut().handle_strike();
+        if is_final { self.fail(slot, error.to_string()) } else { self.retry(slot, error) }
+    }
+
+    /// Stops `slot` for good, and tells the coordinator.
+    pub(super) fn fail(self: &Rc<Self>, slot: &Rc<Slot>, reason: String) {
+        slot.progress.borrow_mut().handle_end(Some(reason.clone()));
+        self.place(slot, Instant::now());
+        let (reports, report) = (self.shard.reports.clone(), slot.report(Finding::Failed(reason)));
+        // The coordinator may be waiting for this shard, so the shard must not wait for it.
+        tokio::task::spawn_local(async move { reports.send(report).await });
+    }
+
+    fn log(&self, slot: &Slot, error: &str, now: Instant) {
+        if self.logged_at.get().is_none_or(|at| now >= at + LOG_INTERVAL) {
+            self.logged_at.set(Some(now));
+            tracing::warn!(
+                "mirror {}, {}: {error} (retrying)",
+                self.source.mirror,
+                slot.assignment.partition
+            );
+        }
+    }
+
+    fn lane_of(&self, slot: &Slot) -> Option<Rc<Lane>> {
+        self.lanes.borrow().get(&slot.lane.get()?).cloned()
+    }
+
+    /// Puts `slot` where its progress says, and brings that lane's request up to date.
+    pub(super) fn place(self: &Rc<Self>, slot: &Rc<Slot>, now: Instant) {
+        let route = slot.progress.borrow().route(&self.source.config, now);
+        let current = slot.lane.get();
+        let same_broker =
+            current.zip(route).is_some_and(|(lane, route)| lane.broker == route.leader.id);
+        if let Some(closer) = &*slot.receiving.borrow() {
+            if same_broker {
+                // The lane places it again when the answer is in.
+                return;
+            }
+            // A pending receive owns the tail, and a stalled one would keep it from the next writer.
+            closer.close();
+        }
+        let mut target = if LaneKey::serves(current, route) {
+            self.lane_of(slot)
+        } else {
+            route.map(|route| self.choose(route))
+        };
+        // The live lane may be in a long poll. Until that is over, the old lane is the faster one.
+        if same_broker
+            && current.zip(route).is_some_and(|(lane, route)| {
+                lane.committed == route.committed && lane.is_backlog() && !route.backlog
+            })
+            && target.as_ref().is_some_and(|live| live.invite_later(slot))
+        {
+            target = self.lane_of(slot);
+        }
+        let key = target.as_ref().map(|lane| lane.key);
+        if key != current {
+            self.lane_of(slot).inspect(|lane| lane.remove(&slot.assignment.partition));
+            slot.lane.set(key);
+        }
+        if let Some((lane, route)) = target.zip(route) {
+            lane.update(slot, route.leader, &self.source.config);
+        }
+    }
+
+    /// The live lane, or the backlog lane that has the fewest partitions.
+    fn choose(self: &Rc<Self>, route: Route) -> Rc<Lane> {
+        let mut lanes = self.lanes.borrow_mut();
+        let key = |number| LaneKey { broker: route.leader.id, committed: route.committed, number };
+        let numbers = if route.backlog { 1..=self.source.config.backlog_lanes } else { 0..=0 };
+        let key = numbers
+            .map(key)
+            .min_by_key(|key| lanes.get(key).map_or(0, |lane| lane.len()))
+            .expect("there is a lane");
+        Rc::clone(lanes.entry(key).or_insert_with(|| Lane::start(key, Rc::clone(self))))
+    }
+
+    /// Forgets a lane that has no partitions left.
+    pub(super) fn retire(&self, key: LaneKey) {
+        self.lanes.borrow_mut().remove(&key);
+    }
+}
+
+impl Slot {
+    pub(super) fn report(&self, finding: Finding) -> Report {
+        Report {
+            partition: self.assignment.partition.clone(),
+            generation: self.assignment.generation,
+            finding,
+        }
+    }
+}

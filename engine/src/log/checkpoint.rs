@@ -1,0 +1,61 @@
+//! The record of how much of a log is durable.
+//!
+//! Two files are overwritten in turn, so a torn write leaves the other one. Each is one line: a
+//! CRC-32C in hexadecimal, a space, and JSON.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::contents::Summary;
+use super::error::{Context, LogError};
+use super::files::Unsynced;
+
+/// Padding keeps the file's size from changing, which makes its sync cheaper.
+const SIZE_STEP: usize = 1024;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Checkpoint {
+    pub(super) sequence: u64,
+    pub(super) topic_id: String,
+    /// While the page cache is this one, what was appended after the checkpoint is intact.
+    pub(super) cache_identity: String,
+    /// How many sealed segments the log needs, so that a missing one is not taken for a gap.
+    pub(super) sealed_count: usize,
+    pub(super) summary: Summary,
+}
+
+fn path(directory: &Path, sequence: u64) -> PathBuf {
+    directory.join(format!("kmirror-checkpoint.{}", sequence % 2))
+}
+
+impl Checkpoint {
+    /// The newest checkpoint that is whole.
+    pub(super) fn read(directory: &Path) -> Result<Option<Self>, LogError> {
+        let mut found = Vec::new();
+        for path in [0, 1].map(|slot| path(directory, slot)) {
+            match std::fs::read(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                other => found.extend(Self::decode(&other.context("read", &path)?)),
+            }
+        }
+        Ok(found.into_iter().max_by_key(|checkpoint| checkpoint.sequence))
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let (crc, json) =
+            str::from_utf8(bytes.split(|&byte| byte == b'\n').next()?).ok()?.split_once(' ')?;
+        (u32::from_str_radix(crc, 16) == Ok(crc32c::crc32c(json.as_bytes()))).then_some(())?;
+        serde_json::from_str(json).ok()
+    }
+
+    /// Overwrites the checkpoint before the last. The last must be durable.
+    pub(super) fn write(&self, directory: &Path, unsynced: &mut Unsynced) -> Result<(), LogError> {
+        let json = serde_json::to_string(self).expect("a checkpoint is plain data");
+        let mut line = format!("{:08x} {json}\n", crc32c::crc32c(json.as_bytes())).into_bytes();
+        line.resize(line.len().next_multiple_of(SIZE_STEP), b' ');
+        unsynced.write(&path(directory, self.sequence), 0, &line)
+    }
+}

@@ -1,0 +1,241 @@
+//! What a log holds, and how each appended batch changes that. There is no I/O here.
+
+use std::sync::{Arc, Weak};
+
+use kmirror_io::Frozen;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+
+use super::LogError;
+use super::epochs::EpochHistory;
+use super::index::{Aborted, Index, OffsetEntry, TimeEntry};
+use super::transactions::OpenTransactions;
+use crate::batch::{Header, Outcome};
+
+/// Kafka's default `index.interval.bytes`.
+const INDEX_INTERVAL_BYTES: usize = 4096;
+
+/// A log's offsets at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Bounds {
+    /// The first offset that can be read.
+    pub start: i64,
+    /// The last stable offset: everything below it is committed or aborted.
+    pub stable: i64,
+    /// The offset that follows the last batch.
+    pub end: i64,
+    /// The epoch that clients are told.
+    pub leader_epoch: i32,
+    /// No batch is stamped with a lower epoch. A client that knows only a lower one may have read
+    /// records that are gone.
+    pub epoch_floor: i32,
+}
+
+/// A batch, as far as the log needs to know it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Appended {
+    pub(super) header: Header,
+    pub(super) outcome: Option<Outcome>,
+    /// The epoch that the batch had before it was stamped, if it is mirrored.
+    pub(super) source_epoch: Option<i32>,
+}
+
+/// The segment that is appended to.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ActiveSegment {
+    pub(super) base_offset: i64,
+    pub(super) size: usize,
+    pub(super) latest: Option<TimeEntry>,
+    pub(super) offsets: Index<OffsetEntry>,
+    pub(super) times: Index<TimeEntry>,
+    pub(super) aborted: Index<Aborted>,
+}
+
+impl ActiveSegment {
+    fn add(&mut self, header: &Header) {
+        // An emptied batch keeps a timestamp that none of its records has.
+        if header.record_count > 0
+            && header.max_timestamp > self.latest.map_or(-1, |latest| latest.timestamp)
+        {
+            self.latest =
+                Some(TimeEntry { timestamp: header.max_timestamp, offset: header.last_offset });
+        }
+        if self.size - self.offsets.last().map_or(0, |entry| entry.position) > INDEX_INTERVAL_BYTES
+        {
+            self.offsets
+                .recent
+                .push(OffsetEntry { offset: header.last_offset, position: self.size });
+            self.index_latest();
+        }
+        self.size += header.size;
+    }
+
+    /// Makes the time index end with the segment's greatest timestamp.
+    pub(super) fn index_latest(&mut self) {
+        if self.latest != self.times.last() {
+            self.times.recent.extend(self.latest);
+        }
+    }
+}
+
+/// All that would otherwise have to be learned by reading the log. A checkpoint stores it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Summary {
+    /// False until the log has been told where it starts.
+    pub(super) positioned: bool,
+    pub(super) start_offset: i64,
+    pub(super) end_offset: i64,
+    pub(super) epoch_floor: i32,
+    pub(super) epochs: EpochHistory,
+    pub(super) source_epochs: EpochHistory,
+    pub(super) open_transactions: OpenTransactions,
+    pub(super) active: ActiveSegment,
+}
+
+impl Summary {
+    pub(super) fn leader_epoch(&self) -> i32 {
+        self.epochs.latest().unwrap_or(0).max(self.epoch_floor)
+    }
+
+    /// Whether a batch that is appended now with this epoch must have had it on the source.
+    pub(super) fn stamp_shows(&self, epoch: i32) -> bool {
+        let untouched =
+            self.epoch_floor == 0 && self.epochs.latest().or(self.source_epochs.latest()).is_none();
+        epoch > self.leader_epoch() || (epoch == 0 && untouched)
+    }
+
+    pub(super) fn bounds(&self) -> Bounds {
+        Bounds {
+            start: self.start_offset,
+            stable: self
+                .open_transactions
+                .first_offset()
+                .unwrap_or(self.end_offset)
+                .max(self.start_offset),
+            end: self.end_offset,
+            leader_epoch: self.leader_epoch(),
+            epoch_floor: self.epoch_floor,
+        }
+    }
+
+    /// Accounts for a batch at the end of the active segment. Appends and recovery both come here.
+    pub(super) fn add(&mut self, batch: &Appended) {
+        let header = &batch.header;
+        self.positioned = true;
+        self.end_offset = header.next_offset();
+        self.epochs.assign(header.leader_epoch, header.base_offset);
+        if let Some(epoch) = batch.source_epoch {
+            self.source_epochs.assign(epoch, header.base_offset);
+        }
+        self.active.add(header);
+
+        if header.producer_id < 0 || !header.is_transactional() {
+            return;
+        }
+        if !header.is_control() {
+            self.open_transactions.extend(header);
+        } else if let Some(outcome) = batch.outcome
+            && let Some(closed) = self.open_transactions.close(header.producer_id)
+            && outcome == Outcome::Abort
+        {
+            self.active.aborted.recent.push(Aborted {
+                producer_id: closed.producer_id,
+                first_offset: closed.first_offset,
+                last_offset: header.last_offset,
+                last_stable_offset: self
+                    .open_transactions
+                    .first_offset()
+                    .unwrap_or(self.end_offset),
+            });
+        }
+    }
+}
+
+/// A segment that no longer changes. It is mapped only while it is read.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SealedSegment {
+    pub(super) base_offset: i64,
+    pub(super) has_aborted: bool,
+}
+
+/// The published state of a log.
+#[derive(Default)]
+pub(super) struct Contents {
+    pub(super) summary: Summary,
+    pub(super) sealed: Vec<SealedSegment>,
+    pub(super) active_bytes: Frozen,
+    /// Counts changes, so that a sync can tell which it has covered.
+    pub(super) revision: u64,
+    pub(super) synced_revision: u64,
+    /// Nothing is appended until this revision is synced, since recovery would misread it.
+    pub(super) required_revision: u64,
+    pub(super) sync_error: Option<LogError>,
+    waiters: Vec<Weak<Notify>>,
+}
+
+impl Contents {
+    /// Marks a change, and wakes those who wait for one.
+    pub(super) fn changed(&mut self) {
+        self.revision += 1;
+        self.waiters
+            .drain(..)
+            .filter_map(|waiter| waiter.upgrade())
+            .for_each(|waiter| waiter.notify_one());
+    }
+
+    /// Marks a change that must be in a checkpoint before the next append.
+    pub(super) fn require_checkpoint(&mut self) {
+        self.changed();
+        self.required_revision = self.revision;
+    }
+
+    /// Whether appends have to wait for a sync. After one has failed, they would outrun the disk.
+    pub(super) fn must_sync(&self) -> bool {
+        self.sync_error.is_some() || self.synced_revision < self.required_revision
+    }
+
+    /// Fails for good once the disk has lost a write.
+    pub(super) fn check_writes(&self) -> Result<(), LogError> {
+        self.sync_error
+            .as_ref()
+            .filter(|error| matches!(error, LogError::WriteLost { .. }))
+            .cloned()
+            .map_or(Ok(()), Err)
+    }
+
+    pub(super) fn add_waiter(&mut self, waiter: &Arc<Notify>) {
+        self.waiters
+            .retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(waiter));
+        self.waiters.push(Arc::downgrade(waiter));
+    }
+
+    pub(super) fn advance_start(&mut self, offset: i64) {
+        let summary = &mut self.summary;
+        let offset = offset.min(summary.end_offset);
+        if offset > summary.start_offset {
+            summary.start_offset = offset;
+            summary.epochs.forget_before(offset);
+            summary.source_epochs.forget_before(offset);
+            self.changed();
+        }
+    }
+
+    /// The sealed segments that can hold `offset` or anything after it.
+    pub(super) fn sealed_from(&self, offset: i64) -> &[SealedSegment] {
+        if offset >= self.summary.active.base_offset {
+            return &[];
+        }
+        &self.sealed[self
+            .sealed
+            .partition_point(|segment| segment.base_offset <= offset)
+            .saturating_sub(1)..]
+    }
+
+    /// The base offset of the first segment that starts above `offset`.
+    pub(super) fn segment_after(&self, offset: i64) -> Option<i64> {
+        let sealed = self.sealed_from(offset).iter().map(|segment| segment.base_offset);
+        sealed.chain([self.summary.active.base_offset]).find(|&base| base > offset)
+    }
+}

@@ -1,0 +1,130 @@
+//! The data directory: its lock, its format version and its cluster ID.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use kmirror_io::disk;
+use serde::{Deserialize, Serialize};
+
+use super::error::{Context, LogError};
+use super::{Log, LogSettings};
+use crate::id::{Id, TopicPartition};
+
+const FORMAT_VERSION: u32 = 1;
+const IDENTITY_FILE: &str = "kmirror.json";
+const LOCK_FILE: &str = ".lock";
+
+/// Why a data directory cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum DirectoryError {
+    #[error("the data directory {} is in use by another kmirror; stop that one or choose another directory", .0.display())]
+    InUse(PathBuf),
+    #[error(
+        "{} is not a kmirror data directory and is not empty (it holds {entry:?}); choose an empty directory",
+        path.display()
+    )]
+    Foreign { path: PathBuf, entry: String },
+    #[error("{} has format version {version}, and this kmirror reads up to {FORMAT_VERSION}; use a newer one", path.display())]
+    Newer { path: PathBuf, version: u32 },
+    #[error("{} is damaged ({cause}); restore it from a backup, or start in an empty directory", path.display())]
+    Damaged { path: PathBuf, cause: serde_json::Error },
+    #[error(transparent)]
+    Disk(#[from] LogError),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Versioned {
+    format_version: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Identity {
+    format_version: u32,
+    cluster_id: Id,
+}
+
+/// A data directory, locked for as long as this lives.
+#[derive(Debug)]
+pub struct DataDirectory {
+    path: PathBuf,
+    cluster_id: Id,
+    settings: Arc<LogSettings>,
+    _lock: File,
+}
+
+impl DataDirectory {
+    /// Locks `path`, and sets it up if it is new. It waits for the disk.
+    pub fn open(path: &Path, segment_bytes: usize) -> Result<Self, DirectoryError> {
+        fs::create_dir_all(path).context("create", path)?;
+        let path = path.canonicalize().context("open", path)?;
+        let identity_path = path.join(IDENTITY_FILE);
+        if !identity_path.exists() {
+            check_unused(&path)?;
+        }
+        let lock_path = path.join(LOCK_FILE);
+        let lock = OpenOptions::new()
+            .append(true)
+            .create(true)
+            .open(&lock_path)
+            .context("open", &lock_path)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Err(DirectoryError::InUse(path)),
+            other => other.map_err(Into::into).context("lock", &lock_path)?,
+        }
+        let cluster_id = match fs::read(&identity_path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => format(&identity_path)?,
+            other => parse_identity(&identity_path, &other.context("read", &identity_path)?)?,
+        };
+        let cache_identity = disk::cache_identity(&path).context("identify", &path)?;
+        Ok(Self {
+            path,
+            cluster_id,
+            settings: Arc::new(LogSettings { segment_bytes, cache_identity }),
+            _lock: lock,
+        })
+    }
+
+    /// The ID that this node gives as its cluster's.
+    pub fn cluster_id(&self) -> Id {
+        self.cluster_id
+    }
+
+    /// Opens or creates a partition's log. The topic's name must be legal. It waits for the disk.
+    pub fn open_log(&self, partition: &TopicPartition, topic_id: Id) -> Result<Arc<Log>, LogError> {
+        assert!(crate::id::is_legal_name(&partition.topic));
+        Log::open(self.path.join(partition.to_string()), topic_id, Arc::clone(&self.settings))
+    }
+}
+
+/// Refuses to write among somebody else's files, such as a Kafka broker's.
+fn check_unused(path: &Path) -> Result<(), DirectoryError> {
+    for entry in fs::read_dir(path).context("list", path)? {
+        let entry = entry.context("list", path)?.file_name().to_string_lossy().into_owned();
+        if !(entry == LOCK_FILE || entry == "lost+found" || entry.starts_with(IDENTITY_FILE)) {
+            return Err(DirectoryError::Foreign { path: path.into(), entry });
+        }
+    }
+    Ok(())
+}
+
+fn format(path: &Path) -> Result<Id, LogError> {
+    let identity = Identity { format_version: FORMAT_VERSION, cluster_id: Id::random() };
+    let json = serde_json::to_string_pretty(&identity).expect("the identity is plain data");
+    disk::replace(path, format!("{json}\n").as_bytes()).context("write", path)?;
+    // The directory itself may be new.
+    disk::sync_file_system(path).context("sync", path)?;
+    Ok(identity.cluster_id)
+}
+
+fn parse_identity(path: &Path, json: &[u8]) -> Result<Id, DirectoryError> {
+    let damaged = |cause| DirectoryError::Damaged { path: path.into(), cause };
+    let version = serde_json::from_slice::<Versioned>(json).map_err(damaged)?.format_version;
+    if version > FORMAT_VERSION {
+        return Err(DirectoryError::Newer { path: path.into(), version });
+    }
+    Ok(serde_json::from_slice::<Identity>(json).map_err(damaged)?.cluster_id)
+}

@@ -1,0 +1,65 @@
+//! The names of a log's files, and writes that are made durable later.
+
+use std::collections::BTreeSet;
+use std::fs::{self, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::error::{Context, LogError};
+
+pub(super) const LOG: &str = "log";
+pub(super) const PARTITION_METADATA: &str = "partition.metadata";
+pub(super) const LEADER_EPOCHS: &str = "leader-epoch-checkpoint";
+
+pub(super) fn segment_file(directory: &Path, base_offset: i64, extension: &str) -> PathBuf {
+    directory.join(format!("{base_offset:020}.{extension}"))
+}
+
+/// The base offset and extension of a segment's file.
+pub(super) fn parse_segment_file(name: &str) -> Option<(i64, &str)> {
+    let (digits, extension) = name.split_once('.')?;
+    Some((digits.parse().ok().filter(|_| digits.len() == 20)?, extension))
+}
+
+pub(super) fn remove(path: &Path) -> Result<(), LogError> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other.context("remove", path),
+    }
+}
+
+/// Files and directories that have been changed and not yet synced.
+#[derive(Default)]
+pub(super) struct Unsynced(pub(super) BTreeSet<PathBuf>);
+
+impl Unsynced {
+    pub(super) fn add(&mut self, path: &Path) {
+        self.0.insert(path.into());
+    }
+
+    /// Writes `bytes` at `position` and makes that the end of the file. Blocks that the file has
+    /// are used again, so a small file can be rewritten on a full disk.
+    pub(super) fn write(
+        &mut self,
+        path: &Path,
+        position: u64,
+        bytes: &[u8],
+    ) -> Result<(), LogError> {
+        let write = || {
+            let file = OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
+            let size = file.metadata()?.len();
+            file.write_all_at(bytes, position)?;
+            let end = position + bytes.len() as u64;
+            if size > end {
+                file.set_len(end)?;
+            }
+            Ok(size == 0)
+        };
+        if write().context("write", path)? {
+            self.0.extend(path.parent().map(Path::to_owned));
+        }
+        self.add(path);
+        Ok(())
+    }
+}

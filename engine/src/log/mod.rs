@@ -1,0 +1,118 @@
+//! A partition's log, in Kafka's on-disk format.
+//!
+//! Three parties share a [`Log`]:
+//! - One [`Writer`] at a time appends to the mapped tail, and then publishes the new [`Contents`].
+//! - Readers on any thread look the contents up under a short lock, and read the pages outside it.
+//! - [`sync`] runs in the background. It makes the files durable and then says so in a checkpoint.
+//!
+//! Sealed segments are always durable, and the checkpoint names the active segment before that
+//! takes its first byte. So recovery reads only what the active segment has past the checkpoint.
+
+mod append;
+mod checkpoint;
+mod contents;
+mod directory;
+mod epochs;
+mod error;
+mod files;
+mod index;
+mod read;
+mod recovery;
+mod search;
+mod sync;
+mod transactions;
+mod write_behind;
+mod writer;
+
+use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tokio::sync::Notify;
+
+pub use append::AppendError;
+pub use contents::Bounds;
+use contents::Contents;
+pub use directory::{DataDirectory, DirectoryError};
+pub use epochs::EpochEnd;
+pub use error::LogError;
+pub use read::{Cursor, Pace, ReadError, ReadRequest};
+pub use search::Found;
+pub use sync::{Thoroughness, sync};
+pub use writer::Writer;
+
+/// What all logs of a node have in common.
+#[derive(Debug)]
+pub struct LogSettings {
+    /// A segment is rolled before it would grow past this size.
+    pub segment_bytes: usize,
+    /// See [`kmirror_io::disk::cache_identity`].
+    pub cache_identity: String,
+}
+
+/// One partition's records.
+pub struct Log {
+    directory: PathBuf,
+    settings: Arc<LogSettings>,
+    /// Never held across I/O, so shards may take it.
+    contents: Mutex<Contents>,
+    /// Held across I/O, so only background threads take it.
+    durable: Mutex<sync::Durable>,
+    tail: Arc<tokio::sync::Mutex<writer::Tip>>,
+    /// The lowest position in the active segment that readers have asked for lately.
+    wanted_from: AtomicUsize,
+}
+
+impl Log {
+    fn contents(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().expect("no thread panics under this lock")
+    }
+
+    fn durable(&self) -> MutexGuard<'_, sync::Durable> {
+        self.durable.lock().expect("no thread panics under this lock")
+    }
+
+    /// The log's offsets as of now.
+    pub fn bounds(&self) -> Bounds {
+        self.contents().summary.bounds()
+    }
+
+    /// The log's offsets as of now. `waiter` is notified once, when they next change.
+    pub fn watch(&self, waiter: &Arc<Notify>) -> Bounds {
+        let mut contents = self.contents();
+        contents.add_waiter(waiter);
+        contents.summary.bounds()
+    }
+
+    /// Where `epoch` ends in this log, as OffsetForLeaderEpoch answers it.
+    pub fn end_of_epoch(&self, epoch: i32) -> Option<EpochEnd> {
+        let summary = &self.contents().summary;
+        summary.epochs.end_of(epoch, summary.leader_epoch(), summary.end_offset)
+    }
+
+    /// The leader epoch in which `offset` was written.
+    pub fn epoch_at(&self, offset: i64) -> Option<i32> {
+        self.contents().summary.epochs.at(offset)
+    }
+
+    /// Where mirroring goes on: the end offset, and the source's epoch of the batch before it. There
+    /// is no such place until [`Writer::start_at`] has said where the copy starts.
+    pub fn position(&self) -> Option<(i64, Option<i32>)> {
+        let summary = &self.contents().summary;
+        let epoch = summary.source_epochs.at(summary.end_offset - 1).filter(|&epoch| epoch >= 0);
+        summary.positioned.then_some((summary.end_offset, epoch))
+    }
+
+    /// Hides the records below `offset`, or all of them if the log ends before it.
+    pub fn advance_start(&self, offset: i64) {
+        self.contents().advance_start(offset);
+    }
+
+    /// Why the latest sync failed, if it did.
+    pub fn sync_error(&self) -> Option<String> {
+        self.contents().sync_error.as_ref().map(ToString::to_string)
+    }
+}
+
+#[cfg(test)]
+mod tests;

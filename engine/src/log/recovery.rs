@@ -1,0 +1,155 @@
+//! Opens a log, after a clean stop or a crash.
+//!
+//! A batch that was received and not yet rewritten has a valid CRC, so a CRC alone cannot tell where
+//! the log ends. An append therefore writes the length of its first batch last, after it has zeroed
+//! the length that follows its last batch. If only the process died, the page cache has kept that
+//! order, and the log ends at the first zero length. If the machine did, pages may have reached the
+//! disk in any order, and the log ends at the checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+
+use kmirror_io::{Appender, Frozen};
+
+use super::checkpoint::Checkpoint;
+use super::contents::{Appended, Contents, SealedSegment, Summary};
+use super::error::{Context, LogError};
+use super::index::{self, Aborted, Entry};
+use super::sync::Durable;
+use super::writer::Tip;
+use super::{Log, LogSettings, files};
+use crate::batch::{Batch, HEADER_SIZE, Header};
+use crate::id::Id;
+
+impl Log {
+    /// Opens or creates the log in `directory`. It waits for the disk.
+    ///
+    /// A log may need a sync before its first append. The append sees to that, but many logs are
+    /// much faster synced together.
+    pub fn open(
+        directory: PathBuf,
+        topic_id: Id,
+        settings: Arc<LogSettings>,
+    ) -> Result<Arc<Self>, LogError> {
+        fs::create_dir_all(&directory).context("create", &directory)?;
+        let checkpoint = Checkpoint::read(&directory)?.unwrap_or_else(|| Checkpoint {
+            topic_id: topic_id.to_string(),
+            ..Checkpoint::default()
+        });
+        if checkpoint.topic_id != topic_id.to_string() {
+            let what =
+                format!("it belongs to the topic with ID {}, not {topic_id}", checkpoint.topic_id);
+            return Err(LogError::damaged(&directory, what));
+        }
+        let mut contents = Contents::default();
+        contents.sealed = find_sealed(&directory, &checkpoint)?;
+        contents.summary = checkpoint.summary;
+        if contents.sealed_from(contents.summary.start_offset).len() != checkpoint.sealed_count {
+            return Err(LogError::damaged(&directory, "one of its segments is missing"));
+        }
+
+        let active = &contents.summary.active;
+        let (base, synced_size) = (active.base_offset, active.size);
+        active.offsets.trim_file(&directory, base)?;
+        active.times.trim_file(&directory, base)?;
+        active.aborted.trim_file(&directory, base)?;
+        let path = files::segment_file(&directory, base, files::LOG);
+        if checkpoint.cache_identity != settings.cache_identity {
+            contents.require_checkpoint();
+        } else if replay(&path, &mut contents.summary)? {
+            contents.changed();
+        }
+        let file =
+            Appender::open(path.clone(), contents.summary.active.size).context("open", &path)?;
+        contents.active_bytes = file.frozen().clone();
+
+        let durable = Durable {
+            topic_id: checkpoint.topic_id,
+            sequence: checkpoint.sequence,
+            segment: (contents.revision == 0).then_some((base, synced_size)),
+            epochs: None,
+        };
+        Ok(Arc::new(Self {
+            directory,
+            settings,
+            contents: Mutex::new(contents),
+            durable: Mutex::new(durable),
+            tail: Arc::new(tokio::sync::Mutex::new(Tip::new(file))),
+            wanted_from: AtomicUsize::new(usize::MAX),
+        }))
+    }
+}
+
+/// Lists the sealed segments, and removes the empty ones that an interrupted roll has left.
+fn find_sealed(directory: &Path, checkpoint: &Checkpoint) -> Result<Vec<SealedSegment>, LogError> {
+    let mut sizes = BTreeMap::new();
+    let mut with_aborted = BTreeSet::new();
+    for entry in fs::read_dir(directory).context("list", directory)? {
+        let entry = entry.context("list", directory)?;
+        match entry.file_name().to_str().and_then(files::parse_segment_file) {
+            Some((base, files::LOG)) => {
+                _ = sizes.insert(base, entry.metadata().context("list", directory)?.len())
+            }
+            Some((base, Aborted::EXTENSION)) => _ = with_aborted.insert(base),
+            _ => {}
+        }
+    }
+    let active = &checkpoint.summary.active;
+    let active_size = sizes.remove(&active.base_offset).unwrap_or(0);
+    let unknown = sizes.range(active.base_offset..).any(|(_, &size)| size > 0);
+    if unknown || (checkpoint.sequence == 0 && active_size > 0) {
+        return Err(LogError::damaged(
+            directory,
+            "its checkpoint is missing or older than its segments",
+        ));
+    } else if active_size < active.size as u64 {
+        return Err(LogError::damaged(
+            directory,
+            "its last segment is missing or shorter than what was synced",
+        ));
+    }
+    let mut sealed = Vec::new();
+    for (base_offset, size) in sizes {
+        match size {
+            0 => index::remove_segment(directory, base_offset)?,
+            _ => sealed.push(SealedSegment {
+                base_offset,
+                has_aborted: with_aborted.contains(&base_offset),
+            }),
+        }
+    }
+    Ok(sealed)
+}
+
+/// Adds the batches that were appended after the checkpoint, and says whether there were any.
+fn replay(path: &Path, summary: &mut Summary) -> Result<bool, LogError> {
+    let synced_size = summary.active.size;
+    if !fs::metadata(path).is_ok_and(|metadata| metadata.len() > synced_size as u64) {
+        return Ok(false);
+    }
+    let bytes = Frozen::open(path).context("open", path)?;
+    while let Some(batch) = next_intact(&bytes, summary).context("read", path)? {
+        summary.add(&batch);
+    }
+    Ok(summary.active.size > synced_size)
+}
+
+fn next_intact(bytes: &Frozen, summary: &Summary) -> std::io::Result<Option<Appended>> {
+    let position = summary.active.size;
+    let load = |len: usize| bytes.load(position..bytes.len().min(position + len));
+    load(HEADER_SIZE)?;
+    let Ok(Some(header)) = Header::parse(&bytes[position..]) else { return Ok(None) };
+    load(header.size)?;
+    let intact = || {
+        let batch = Batch { header, bytes: bytes.get(position..position + header.size)? };
+        header.verify(batch.bytes).ok().filter(|()| header.last_offset >= summary.end_offset)?;
+        // A source epoch that its stamp does not show was put in a checkpoint beforehand.
+        let shown = summary.stamp_shows(header.leader_epoch).then_some(header.leader_epoch);
+        let source_epoch = shown.or(summary.source_epochs.latest());
+        Some(Appended { header, outcome: batch.outcome().ok()?, source_epoch })
+    };
+    Ok(intact())
+}

@@ -1,0 +1,209 @@
+//! Makes logs durable: first their files, then the checkpoints that vouch for them.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::{Arc, MutexGuard};
+
+use kmirror_io::disk;
+
+use super::Log;
+use super::checkpoint::Checkpoint;
+use super::epochs::EpochHistory;
+use super::error::{Context, LogError};
+use super::files::{self, Unsynced};
+
+/// The offset and time indexes are only hints, so they are stored once they have this many new
+/// entries. A crash leaves a gap in them, which makes a few lookups read a little more.
+const RECENT_ENTRIES_MAX: usize = 256;
+/// Past this many files, one sync of the whole file system is faster than one for each.
+const SINGLE_SYNCS_MAX: usize = 64;
+
+/// How much of a log a sync writes out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Thoroughness {
+    /// All that recovery needs.
+    Routine,
+    /// Every index entry too, as when a segment is closed.
+    Complete,
+}
+
+/// What is on the disk.
+#[derive(Debug, Default)]
+pub(super) struct Durable {
+    pub(super) topic_id: String,
+    /// Of the latest checkpoint, or zero.
+    pub(super) sequence: u64,
+    /// The base offset and size of the active segment in that checkpoint.
+    pub(super) segment: Option<(i64, usize)>,
+    /// What `leader-epoch-checkpoint` says, if that is known.
+    pub(super) epochs: Option<EpochHistory>,
+}
+
+/// Syncs those of `logs` that have changed, and returns the errors of those that failed. All must be
+/// on one file system, and none may be named twice. It waits for the disk.
+pub fn sync(logs: &[Arc<Log>], thoroughness: Thoroughness) -> Vec<LogError> {
+    let mut logs: Vec<_> = logs.iter().filter(|log| log.needs_sync(thoroughness)).collect();
+    // Two syncs that overlap take their locks in the same order.
+    logs.sort_by_key(|log| Arc::as_ptr(log));
+    let mut jobs: Vec<_> = logs.into_iter().map(|log| Job::new(log, thoroughness)).collect();
+    jobs.iter_mut().for_each(|job| job.step(|job| job.write_files(thoroughness)));
+    flush(&mut jobs);
+    jobs.iter_mut().for_each(|job| {
+        job.step(|job| job.checkpoint.write(&job.log.directory, &mut job.unsynced))
+    });
+    flush(&mut jobs);
+    jobs.into_iter().filter_map(Job::finish).collect()
+}
+
+impl Log {
+    fn needs_sync(&self, thoroughness: Thoroughness) -> bool {
+        let mut contents = self.contents();
+        let active = &mut contents.summary.active;
+        let mut has_entries = false;
+        if thoroughness == Thoroughness::Complete {
+            active.index_latest();
+            has_entries = !(active.offsets.recent.is_empty() && active.times.recent.is_empty());
+        }
+        has_entries || contents.revision > contents.synced_revision
+    }
+
+    /// Syncs this log alone.
+    pub fn sync(self: &Arc<Self>, thoroughness: Thoroughness) -> Result<(), LogError> {
+        sync(std::slice::from_ref(self), thoroughness).pop().map_or(Ok(()), Err)
+    }
+}
+
+struct Job<'a> {
+    log: &'a Log,
+    durable: MutexGuard<'a, Durable>,
+    checkpoint: Checkpoint,
+    revision: u64,
+    unsynced: Unsynced,
+    outcome: Result<(), LogError>,
+}
+
+impl<'a> Job<'a> {
+    fn new(log: &'a Log, thoroughness: Thoroughness) -> Self {
+        let durable = log.durable();
+        let mut contents = log.contents();
+        if thoroughness == Thoroughness::Complete {
+            contents.summary.active.index_latest();
+        }
+        let checkpoint = Checkpoint {
+            sequence: durable.sequence + 1,
+            topic_id: durable.topic_id.clone(),
+            cache_identity: log.settings.cache_identity.clone(),
+            sealed_count: contents.sealed_from(contents.summary.start_offset).len(),
+            summary: contents.summary.clone(),
+        };
+        let (revision, outcome) = (contents.revision, contents.check_writes());
+        Self { log, durable, checkpoint, revision, unsynced: Unsynced::default(), outcome }
+    }
+
+    fn step(&mut self, step: impl FnOnce(&mut Self) -> Result<(), LogError>) {
+        if self.outcome.is_ok() {
+            self.outcome = step(self);
+        }
+    }
+
+    fn write_files(&mut self, thoroughness: Thoroughness) -> Result<(), LogError> {
+        let (directory, unsynced) = (&self.log.directory, &mut self.unsynced);
+        let summary = &mut self.checkpoint.summary;
+        let active = &mut summary.active;
+        let base = active.base_offset;
+        if self.durable.sequence == 0 {
+            let text = format!("version: 0\ntopic_id: {}", self.durable.topic_id);
+            unsynced.write(&directory.join(files::PARTITION_METADATA), 0, text.as_bytes())?;
+            directory.parent().inspect(|parent| unsynced.add(parent));
+        }
+        if self.durable.segment.is_none_or(|(known, _)| known != base) {
+            unsynced.add(directory);
+        }
+        if self.durable.segment != Some((base, active.size)) {
+            unsynced.add(&files::segment_file(directory, base, files::LOG));
+        }
+        if active.offsets.recent.len() >= RECENT_ENTRIES_MAX
+            || (thoroughness == Thoroughness::Complete && active.size > 0)
+        {
+            active.offsets.store(directory, base, unsynced)?;
+            active.times.store(directory, base, unsynced)?;
+        }
+        if !active.aborted.recent.is_empty() {
+            active.aborted.store(directory, base, unsynced)?;
+        }
+        // This file is for Kafka's tools. Recovery reads the checkpoint, so a torn write is harmless.
+        if summary.epochs.latest().is_some()
+            && self.durable.epochs.as_ref() != Some(&summary.epochs)
+        {
+            unsynced.write(
+                &directory.join(files::LEADER_EPOCHS),
+                0,
+                summary.epochs.to_kafka_text().as_bytes(),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn sync_files(&mut self) -> Result<(), LogError> {
+        self.unsynced.0.iter().try_for_each(|path| {
+            File::open(path)
+                .context("open", path)?
+                .sync_data()
+                .map_err(|cause| LogError::write_lost(path, cause))
+        })
+    }
+
+    fn finish(mut self) -> Option<LogError> {
+        if let Err(error) = self.outcome {
+            if matches!(error, LogError::WriteLost { .. }) {
+                self.log.distrust_cache();
+            }
+            self.log.contents().sync_error = Some(error.clone());
+            return Some(error);
+        }
+        let Checkpoint { sequence, summary, .. } = self.checkpoint;
+        let mut contents = self.log.contents();
+        let active = &mut contents.summary.active;
+        active.offsets.follow(&summary.active.offsets);
+        active.times.follow(&summary.active.times);
+        active.aborted.follow(&summary.active.aborted);
+        contents.synced_revision = self.revision;
+        contents.sync_error = None;
+        self.durable.sequence = sequence;
+        self.durable.segment = Some((summary.active.base_offset, summary.active.size));
+        self.durable.epochs = Some(summary.epochs);
+        None
+    }
+}
+
+fn flush(jobs: &mut [Job<'_>]) {
+    let many = jobs.iter().map(|job| job.unsynced.0.len()).sum::<usize>() > SINGLE_SYNCS_MAX;
+    // If the whole file system fails, the single syncs find out which logs that concerns.
+    if !many || disk::sync_file_system(&jobs[0].log.directory).is_err() {
+        jobs.iter_mut().for_each(|job| job.step(Job::sync_files));
+    }
+    jobs.iter_mut().for_each(|job| job.unsynced = Unsynced::default());
+}
+
+impl Log {
+    /// Stops the log for good, since the disk has failed to write `path`.
+    pub(super) fn lose_writes(&self, path: &Path, cause: std::io::Error) -> LogError {
+        let error = LogError::write_lost(path, cause);
+        let _no_sync = self.durable();
+        self.contents().sync_error = Some(error.clone());
+        self.distrust_cache();
+        error
+    }
+
+    /// After a lost write the page cache shows bytes that the disk lacks. Tries to have the next
+    /// start trust only what was synced. The caller holds the `durable` lock.
+    fn distrust_cache(&self) {
+        if let Ok(Some(mut checkpoint)) = Checkpoint::read(&self.directory)
+            && !checkpoint.cache_identity.is_empty()
+        {
+            checkpoint.sequence += 1;
+            checkpoint.cache_identity.clear();
+            let _ = checkpoint.write(&self.directory, &mut Unsynced::default());
+        }
+    }
+}

@@ -1,0 +1,354 @@
+//! Drives a log as the fetcher does, and compares what it serves with a plain list of its batches.
+
+use std::fs;
+use std::sync::Arc;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use uuid::Uuid;
+
+use super::*;
+use crate::batch::fixtures::{Sample, concatenate, marker, plain, transactional};
+use crate::batch::{self, Header, Outcome, PREFIX_SIZE, ProducerIdMap};
+use crate::id::Id;
+
+struct Rig {
+    directory: tempfile::TempDir,
+    segment_bytes: usize,
+    boots: usize,
+    log: Arc<Log>,
+}
+
+fn open(
+    directory: &tempfile::TempDir,
+    segment_bytes: usize,
+    boots: usize,
+) -> Result<Arc<Log>, LogError> {
+    let settings = LogSettings { segment_bytes, cache_identity: format!("boot {boots}") };
+    Log::open(directory.path().join("orders-0"), Id(Uuid::from_u128(7)), Arc::new(settings))
+}
+
+fn producer_ids() -> ProducerIdMap {
+    ProducerIdMap::between("east", "west")
+}
+
+impl Rig {
+    fn new(segment_bytes: usize) -> Self {
+        // In memory, since these tests sync thousands of times.
+        let directory = tempfile::tempdir_in("/dev/shm").unwrap();
+        Self {
+            log: open(&directory, segment_bytes, 0).unwrap(),
+            directory,
+            segment_bytes,
+            boots: 0,
+        }
+    }
+
+    fn file(&self, name: &str) -> std::path::PathBuf {
+        self.log.directory.join(name)
+    }
+
+    /// Receives one record set. With `commit` off, it stops as a kill would, before the last check.
+    fn receive(&self, bytes: &[u8], commit: bool) -> Result<(), AppendError> {
+        let first = Header::parse(bytes).unwrap().unwrap();
+        let mut writer = self.log.blocking_writer();
+        writer.check_continues(&first)?;
+        if !writer.has_room(&first, bytes.len()) {
+            writer.make_room(&first, bytes.len())?;
+        }
+        let (prefix, mut rest) = bytes.split_first_chunk::<PREFIX_SIZE>().unwrap();
+        let (mut incoming, mut tail) = writer.begin(&first, *prefix, bytes.len());
+        while let Some(piece) = incoming.next_piece() {
+            tail[piece.clone()].copy_from_slice(rest.split_off(..piece.len()).unwrap());
+            if !commit {
+                break;
+            }
+            writer.commit(&mut incoming, &mut tail, |header, batch| {
+                producer_ids().rewrite(header, batch)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Fetches until all of `samples` are in.
+    fn append(&self, mut samples: &[Sample]) {
+        while !samples.is_empty() {
+            self.receive(&concatenate(samples), true).unwrap();
+            samples = &samples
+                [samples.partition_point(|sample| sample.base_offset < self.log.bounds().end)..];
+        }
+    }
+
+    fn restart(&mut self) {
+        self.log = open(&self.directory, self.segment_bytes, self.boots).unwrap();
+    }
+
+    fn reboot(&mut self) {
+        self.boots += 1;
+        self.restart();
+    }
+
+    fn open_error(&self) -> String {
+        open(&self.directory, self.segment_bytes, self.boots).err().unwrap().to_string()
+    }
+
+    fn read(
+        &self,
+        offset: i64,
+        max_bytes: usize,
+        committed: bool,
+        cursor: &mut Cursor,
+    ) -> read::Read {
+        let request = ReadRequest { offset, max_bytes, at_least_one: true, committed };
+        self.log.read(request, cursor, Pace::Patient).unwrap()
+    }
+
+    fn headers(&self) -> Vec<Header> {
+        let mut headers = Vec::new();
+        let visit = |batch: batch::Batch<'_>| {
+            headers.push(batch.header);
+            batch.header.verify(batch.bytes).map(std::ops::ControlFlow::<()>::Continue)
+        };
+        self.log.scan(0..i64::MAX, visit).unwrap();
+        headers
+    }
+
+    fn base_offsets(&self) -> Vec<i64> {
+        self.headers().iter().map(|header| header.base_offset).collect()
+    }
+}
+
+#[test]
+fn a_kill_keeps_what_was_committed_and_nothing_that_was_only_received() {
+    let mut rig = Rig::new(1 << 20);
+    let idempotent = |base_offset| Sample { producer_id: 5, ..plain(base_offset, 2) };
+    rig.append(&[idempotent(0)]);
+    rig.receive(&concatenate(&[idempotent(2), idempotent(4)]), false).unwrap();
+    // A shorter answer, whose end falls exactly on a leftover batch with a valid CRC.
+    rig.append(&[idempotent(2)]);
+    rig.restart();
+    assert_eq!(rig.headers().iter().map(|header| header.producer_id).collect::<Vec<_>>(), [-7, -7]);
+}
+
+#[test]
+fn a_machine_crash_keeps_only_what_was_synced() {
+    let mut rig = Rig::new(1 << 20);
+    rig.append(&[plain(0, 2)]);
+    rig.log.sync(Thoroughness::Routine).unwrap();
+    rig.append(&[plain(2, 2)]);
+    rig.reboot();
+    assert_eq!(rig.base_offsets(), [0]);
+    rig.append(&[plain(2, 1)]);
+    rig.restart();
+    assert_eq!((rig.base_offsets(), rig.log.bounds().end), (vec![0, 2], 3));
+}
+
+#[test]
+fn the_batches_before_a_corrupt_one_are_kept() {
+    let rig = Rig::new(1 << 20);
+    let mut bytes = concatenate(&[plain(0, 2), plain(2, 2)]);
+    *bytes.last_mut().unwrap() ^= 1;
+    let error = rig.receive(&bytes, true).unwrap_err().to_string();
+    assert!(error.contains("follows offset 1") && error.contains("CRC"), "{error}");
+    assert_eq!(rig.base_offsets(), [0]);
+}
+
+#[test]
+fn a_batch_that_overlaps_the_copy_is_refused_unless_it_holds_the_log_start() {
+    let mut rig = Rig::new(1 << 20);
+    rig.append(&[transactional(0, 5, 1)]);
+    assert!(matches!(
+        rig.receive(&plain(3, 5).bytes(), true),
+        Err(AppendError::Overlap { end_offset: 5, .. })
+    ));
+
+    rig.log.blocking_writer().start_at(13).unwrap();
+    rig.append(&[plain(10, 10)]);
+    rig.restart();
+    let bounds = rig.log.bounds();
+    assert_eq!(
+        (bounds.start, bounds.stable, bounds.end, rig.base_offsets()),
+        (13, 20, 20, vec![10])
+    );
+    assert_eq!(rig.log.find_timestamp(0).unwrap(), Some(Found { offset: 13, timestamp: 1013 }));
+}
+
+#[test]
+fn a_gap_that_the_indexes_cannot_express_starts_a_segment() {
+    let rig = Rig::new(1 << 20);
+    rig.append(&[plain(0, 1), plain(1 << 33, 1)]);
+    assert_eq!(rig.base_offsets(), [0, 1 << 33]);
+    assert!(rig.file("00000000008589934592.log").exists());
+}
+
+#[test]
+fn a_source_epoch_below_the_stamp_survives_a_kill() {
+    let mut rig = Rig::new(1 << 20);
+    rig.append(&[Sample { epoch: 7, ..plain(0, 1) }, Sample { epoch: 2, ..plain(1, 1) }]);
+    rig.restart();
+    assert_eq!((rig.log.position(), rig.headers()[1].leader_epoch), (Some((2, Some(2))), 7));
+}
+
+#[test]
+fn a_read_that_needs_the_disk_is_not_made_on_a_shard() {
+    let rig = Rig::new(1024);
+    (0..3).for_each(|batch| rig.append(&[plain(batch * 9, 9)]));
+    let read = |offset| {
+        let request = ReadRequest { offset, max_bytes: 1, at_least_one: true, committed: true };
+        rig.log.read(request, &mut Cursor::default(), Pace::Instant)
+    };
+    assert!(matches!(read(0), Err(ReadError::Cold)));
+    assert_eq!(read(18).unwrap().next_offset, 27);
+}
+
+#[test]
+fn missing_files_are_named_and_nothing_is_deleted() {
+    let rig = Rig::new(1024);
+    (0..3).for_each(|batch| rig.append(&[plain(batch * 9, 9)]));
+    fs::remove_file(rig.file("00000000000000000009.log")).unwrap();
+    assert!(rig.open_error().contains("segments is missing"));
+    ["kmirror-checkpoint.0", "kmirror-checkpoint.1"]
+        .iter()
+        .for_each(|name| fs::write(rig.file(name), "x").unwrap());
+    assert!(rig.open_error().contains("checkpoint is missing"));
+    assert_eq!(
+        fs::metadata(rig.file("00000000000000000000.log")).unwrap().len(),
+        plain(0, 9).bytes().len() as u64
+    );
+}
+
+#[test]
+fn a_torn_checkpoint_leaves_the_one_before() {
+    let mut rig = Rig::new(1 << 20);
+    for offset in 0..2 {
+        rig.append(&[plain(offset, 1)]);
+        rig.log.sync(Thoroughness::Routine).unwrap();
+    }
+    let newest = rig.file(&format!("kmirror-checkpoint.{}", rig.log.durable().sequence % 2));
+    fs::write(&newest, &fs::read(&newest).unwrap()[..100]).unwrap();
+    rig.reboot();
+    assert_eq!(rig.base_offsets(), [0]);
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// For each batch: the gap before it, its producer, its kind, its timestamp and its size.
+    Append(Vec<(i64, i64, u8, i64, usize)>),
+    NewEpoch,
+    Sync(Thoroughness),
+    Restart,
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let size = prop_oneof![20 => 0usize..3000, 1 => 100_000usize..300_000];
+    let step = prop_oneof![
+        6 => vec((0i64..3, 0i64..3, 0u8..6, 0i64..500, size), 1..8).prop_map(Step::Append),
+        1 => Just(Step::NewEpoch),
+        1 => Just(Step::Sync(Thoroughness::Routine)),
+        1 => Just(Step::Sync(Thoroughness::Complete)),
+        1 => Just(Step::Restart),
+    ];
+    vec(step, 1..25)
+}
+
+fn play(rig: &mut Rig, steps: Vec<Step>) -> Vec<Sample> {
+    let (mut all, mut epoch) = (Vec::<Sample>::new(), 0);
+    for step in steps {
+        match step {
+            Step::Append(batches) => {
+                let first = all.len();
+                for (gap, producer, kind, timestamp, value_size) in batches {
+                    let offset = all.last().map_or(0, |last| last.base_offset + last.count) + gap;
+                    let sample = match kind {
+                        0 => marker(offset, producer, Outcome::Abort),
+                        1 => marker(offset, producer, Outcome::Commit),
+                        2 => Sample { value_size, ..plain(offset, 2) },
+                        _ => Sample { value_size, ..transactional(offset, 2, producer) },
+                    };
+                    all.push(Sample { epoch, timestamp: Some(timestamp), ..sample });
+                }
+                rig.append(&all[first..]);
+            }
+            Step::NewEpoch => epoch += 2,
+            Step::Sync(thoroughness) => rig.log.sync(thoroughness).unwrap(),
+            Step::Restart => rig.restart(),
+        }
+    }
+    all
+}
+
+/// The first and last offsets of the aborted transactions, and the last stable offset.
+fn transactions(samples: &[Sample]) -> (Vec<(i64, i64)>, i64) {
+    let (mut open, mut aborted) = (std::collections::HashMap::new(), Vec::new());
+    for sample in samples.iter().filter(|sample| sample.transactional) {
+        match sample.outcome {
+            None => _ = open.entry(sample.producer_id).or_insert(sample.base_offset),
+            Some(Outcome::Commit) => _ = open.remove(&sample.producer_id),
+            Some(Outcome::Abort) => aborted
+                .extend(open.remove(&sample.producer_id).map(|first| (first, sample.base_offset))),
+        }
+    }
+    (
+        aborted,
+        open.into_values()
+            .min()
+            .unwrap_or(samples.last().map_or(0, |last| last.base_offset + last.count)),
+    )
+}
+
+fn check(rig: &Rig, samples: &[Sample]) {
+    assert_eq!(
+        rig.base_offsets(),
+        samples.iter().map(|sample| sample.base_offset).collect::<Vec<_>>()
+    );
+    let (aborted, stable) = transactions(samples);
+    assert_eq!(rig.log.bounds().stable, stable);
+    let mut cursor = Cursor::default();
+    for offset in 0..stable {
+        let read = rig.read(offset, 4000, true, &mut cursor);
+        let expected = samples
+            .iter()
+            .find(|sample| sample.base_offset + sample.count > offset)
+            .filter(|sample| sample.base_offset < stable);
+        let first = batch::batches(&read.records).next().map(|batch| batch.unwrap().header);
+        assert_eq!(
+            first.map(|first| (first.base_offset, first.leader_epoch)),
+            expected.map(|sample| (sample.base_offset, sample.epoch))
+        );
+        let overlapping = aborted
+            .iter()
+            .filter(|(from, to)| first.is_some() && *to >= offset && *from < read.next_offset);
+        assert!(
+            read.aborted
+                .iter()
+                .map(|aborted| aborted.first_offset)
+                .eq(overlapping.map(|(from, _)| *from))
+        );
+        assert!(read.next_offset <= stable);
+    }
+    let found = |sample: &Sample| Found {
+        offset: sample.base_offset,
+        timestamp: sample.timestamp.unwrap(),
+    };
+    for timestamp in (0..520).step_by(13) {
+        assert_eq!(
+            rig.log.find_timestamp(timestamp).unwrap(),
+            samples.iter().map(found).find(|found| found.timestamp >= timestamp)
+        );
+    }
+    assert_eq!(
+        rig.log.find_greatest_timestamp().unwrap(),
+        samples.iter().map(found).min_by_key(|found| -found.timestamp)
+    );
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(100))]
+
+    #[test]
+    fn any_history_reads_back_at_every_offset_and_time(steps in steps(), segment_kib in 4usize..400) {
+        let mut rig = Rig::new(segment_kib << 10);
+        let samples = play(&mut rig, steps);
+        check(&rig, &samples);
+    }
+}

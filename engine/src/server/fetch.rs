@@ -1,0 +1,199 @@
+//! Fetch: reads at either isolation level, and waits for records if there are too few.
+//!
+//! No fetch sessions are kept. A client that asks for one gets session ID 0, and sends whole requests.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::fetch_request::FetchPartition;
+use kafka_protocol::messages::fetch_response::{
+    AbortedTransaction, EpochEndOffset, FetchableTopicResponse, PartitionData,
+};
+use kafka_protocol::messages::{FetchRequest, FetchResponse};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::{Endpoint, find_log};
+use crate::destination::{Catalog, Topic};
+use crate::id::Id;
+use crate::log::{Bounds, Cursor, Pace, ReadError, ReadRequest};
+use crate::protocol::FETCH_TOPIC_IDS;
+
+/// Kafka's default `fetch.max.bytes`.
+const RESPONSE_BYTES_MAX: usize = 55 << 20;
+/// A client that has gone is noticed only when its wait is over.
+const WAIT_MAX: Duration = Duration::from_secs(300);
+
+/// What one connection keeps between fetches.
+#[derive(Default)]
+pub(super) struct Reader {
+    /// Each with the number of the last fetch that used it.
+    cursors: HashMap<(Id, i32), (Cursor, u64)>,
+    fetch_count: u64,
+    appended: Arc<Notify>,
+    has_logged: bool,
+}
+
+/// One look at every partition of a request.
+struct Pass {
+    response: FetchResponse,
+    bytes: usize,
+    /// Whether the client has something to act on other than records.
+    urgent: bool,
+}
+
+enum Miss {
+    Cold,
+    Code(ResponseError),
+}
+
+impl Reader {
+    pub(super) async fn fetch(
+        &mut self,
+        endpoint: &Endpoint,
+        request: FetchRequest,
+        version: i16,
+    ) -> FetchResponse {
+        if request.session_epoch > 0 {
+            return FetchResponse::default()
+                .with_error_code(ResponseError::FetchSessionIdNotFound.code());
+        }
+        self.fetch_count += 1;
+        let deadline =
+            Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64).min(WAIT_MAX);
+        let request = Arc::new(request);
+        loop {
+            let catalog = endpoint.catalog();
+            let pass = match self.pass(&catalog, &request, version, Pace::Instant) {
+                Some(pass) => pass,
+                None => {
+                    let (mut reader, request) = (std::mem::take(self), Arc::clone(&request));
+                    let pass;
+                    (pass, *self) = endpoint
+                        .pool
+                        .run(move || {
+                            (reader.pass(&catalog, &request, version, Pace::Patient), reader)
+                        })
+                        .await;
+                    pass.expect("a patient read is never cold")
+                }
+            };
+            if pass.urgent
+                || pass.bytes as i64 >= request.min_bytes.into()
+                || Instant::now() >= deadline
+            {
+                // An idle cursor would keep its segment mapped.
+                self.cursors.retain(|_, (_, used)| *used + 100 > self.fetch_count);
+                return pass.response;
+            }
+            drop(pass);
+            let _ = tokio::time::timeout_at(deadline, self.appended.notified()).await;
+        }
+    }
+
+    /// Gives up if it would have to wait for the disk and may not.
+    fn pass(
+        &mut self,
+        catalog: &Catalog,
+        request: &FetchRequest,
+        version: i16,
+        pace: Pace,
+    ) -> Option<Pass> {
+        let mut pass = Pass { response: FetchResponse::default(), bytes: 0, urgent: false };
+        let bytes_max = (request.max_bytes.max(0) as usize).min(RESPONSE_BYTES_MAX);
+        for asked in &request.topics {
+            let topic = if version >= FETCH_TOPIC_IDS {
+                catalog.topic_by_id(Id(asked.topic_id))
+            } else {
+                catalog.topic(&asked.topic)
+            };
+            let mut partitions = Vec::with_capacity(asked.partitions.len());
+            for asked in &asked.partitions {
+                let read = ReadRequest {
+                    offset: asked.fetch_offset,
+                    max_bytes: (asked.partition_max_bytes.max(0) as usize)
+                        .min(bytes_max.saturating_sub(pass.bytes)),
+                    at_least_one: pass.bytes == 0,
+                    committed: request.isolation_level == 1,
+                };
+                let must_watch = (pass.bytes as i64) < request.min_bytes.into();
+                let data = match self.read(topic, asked, read, must_watch, pace) {
+                    Ok(data) => data,
+                    Err(Miss::Cold) => return None,
+                    Err(Miss::Code(_)) if topic.is_none() && version >= FETCH_TOPIC_IDS => {
+                        refusal(ResponseError::UnknownTopicId)
+                    }
+                    Err(Miss::Code(error)) => refusal(error),
+                };
+                pass.bytes += data.records.as_ref().map_or(0, |records| records.len());
+                pass.urgent |= data.error_code != 0 || data.diverging_epoch.end_offset >= 0;
+                partitions.push(data.with_partition_index(asked.partition));
+            }
+            let answer = FetchableTopicResponse::default()
+                .with_topic(asked.topic.clone())
+                .with_topic_id(asked.topic_id);
+            pass.response.responses.push(answer.with_partitions(partitions));
+        }
+        Some(pass)
+    }
+
+    fn read(
+        &mut self,
+        topic: Option<&Arc<Topic>>,
+        asked: &FetchPartition,
+        request: ReadRequest,
+        must_watch: bool,
+        pace: Pace,
+    ) -> Result<PartitionData, Miss> {
+        let log =
+            find_log(topic, asked.partition, asked.current_leader_epoch).map_err(Miss::Code)?;
+        // Watching comes before reading, so that no append can fall between the two.
+        let bounds = if must_watch { log.watch(&self.appended) } else { log.bounds() };
+        // As Kafka's `Partition.readRecords`. Another mirror relies on it to notice a cut here.
+        if asked.last_fetched_epoch >= 0 {
+            let end = log
+                .end_of_epoch(asked.last_fetched_epoch)
+                .filter(|_| request.offset >= bounds.start);
+            let end = end.ok_or(Miss::Code(ResponseError::OffsetOutOfRange))?;
+            if end.epoch < asked.last_fetched_epoch || end.end_offset < request.offset {
+                let diverging =
+                    EpochEndOffset::default().with_epoch(end.epoch).with_end_offset(end.end_offset);
+                return Ok(offsets(bounds).with_diverging_epoch(diverging));
+            }
+        }
+        let (cursor, used) =
+            self.cursors.entry((topic.expect("it has a log").id, asked.partition)).or_default();
+        *used = self.fetch_count;
+        let read = log.read(request, cursor, pace).map_err(|error| match error {
+            ReadError::Cold => Miss::Cold,
+            ReadError::OutOfRange => Miss::Code(ResponseError::OffsetOutOfRange),
+            ReadError::Log(error) => {
+                if !std::mem::replace(&mut self.has_logged, true) {
+                    tracing::error!("{error}");
+                }
+                Miss::Code(ResponseError::KafkaStorageError)
+            }
+        })?;
+        let aborted = read.aborted.iter().map(|aborted| {
+            AbortedTransaction::default()
+                .with_producer_id(aborted.producer_id.into())
+                .with_first_offset(aborted.first_offset)
+        });
+        Ok(offsets(read.bounds)
+            .with_aborted_transactions(request.committed.then(|| aborted.collect()))
+            .with_records(Some(read.records)))
+    }
+}
+
+fn offsets(bounds: Bounds) -> PartitionData {
+    PartitionData::default()
+        .with_high_watermark(bounds.end)
+        .with_last_stable_offset(bounds.stable)
+        .with_log_start_offset(bounds.start)
+}
+
+fn refusal(error: ResponseError) -> PartitionData {
+    PartitionData::default().with_error_code(error.code()).with_high_watermark(-1)
+}

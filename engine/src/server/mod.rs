@@ -1,0 +1,97 @@
+//! The node as a Kafka endpoint. Each connection lives on one shard, and each API has its file.
+
+mod api_versions;
+mod connection;
+mod fetch;
+mod list_offsets;
+mod metadata;
+mod offset_for_leader_epoch;
+mod produce;
+
+use std::net::TcpStream;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
+use kmirror_io::Pool;
+use kmirror_io::mailbox::{Receiver, Reply, Sender};
+use tokio::sync::watch;
+
+use crate::config::Address;
+use crate::destination::{Catalog, Topic};
+use crate::log::Log;
+
+/// After a failed accept, such as for lack of descriptors, the next waits this long.
+const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
+
+/// An admin call on its way to the coordinator. The reply is the body of the response.
+pub struct AdminRequest {
+    pub key: i16,
+    pub body: Bytes,
+    pub reply: Reply<Bytes>,
+}
+
+/// What a shard needs to serve clients.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub node_id: i32,
+    pub advertised: Address,
+    pub catalog: watch::Receiver<Arc<Catalog>>,
+    pub coordinator: Sender<AdminRequest>,
+    pub pool: Pool,
+}
+
+impl Endpoint {
+    fn catalog(&self) -> Arc<Catalog> {
+        Arc::clone(&self.catalog.borrow())
+    }
+}
+
+/// Accepts connections for ever, and deals them out to the shards.
+pub async fn accept(listener: tokio::net::TcpListener, shards: Vec<Sender<TcpStream>>) {
+    for shard in shards.iter().cycle() {
+        match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
+            Ok(stream) => _ = shard.send(stream).await,
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+/// Serves the connections that this shard is dealt, for ever.
+pub async fn serve(endpoint: Endpoint, mut connections: Receiver<TcpStream>) {
+    let endpoint = Rc::new(endpoint);
+    loop {
+        tokio::task::spawn_local(connection::serve(
+            Rc::clone(&endpoint),
+            connections.receive().await,
+        ));
+    }
+}
+
+/// A partition's log, for a client that believes `current_epoch` to be its leader epoch.
+fn find_log(
+    topic: Option<&Arc<Topic>>,
+    partition: i32,
+    current_epoch: i32,
+) -> Result<&Arc<Log>, ResponseError> {
+    let log = topic
+        .and_then(|topic| topic.partition(partition))
+        .ok_or(ResponseError::UnknownTopicOrPartition)?;
+    let log = log.as_ref().map_err(|_| ResponseError::KafkaStorageError)?;
+    if current_epoch >= 0 {
+        let bounds = log.bounds();
+        // The source's elections do not move this leader. Only a new floor says that the log may have
+        // been cut, and that the client must check its position.
+        if current_epoch < bounds.epoch_floor {
+            return Err(ResponseError::FencedLeaderEpoch);
+        } else if current_epoch > bounds.leader_epoch {
+            return Err(ResponseError::UnknownLeaderEpoch);
+        }
+    }
+    Ok(log)
+}

@@ -1,0 +1,36 @@
+//! OffsetForLeaderEpoch, with which a consumer checks that its position still stands (KIP-320).
+
+use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderTopic;
+use kafka_protocol::messages::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
+use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
+
+use super::find_log;
+use crate::destination::Catalog;
+
+pub(super) fn handle(
+    catalog: &Catalog,
+    request: OffsetForLeaderEpochRequest,
+) -> OffsetForLeaderEpochResponse {
+    let answer_topic = |asked: OffsetForLeaderTopic| {
+        let topic = catalog.topic(&asked.topic);
+        let partitions = asked.partitions.iter().map(|asked| {
+            let answer = EpochEndOffset::default().with_partition(asked.partition);
+            match find_log(topic, asked.partition, asked.current_leader_epoch)
+                .map(|log| log.end_of_epoch(asked.leader_epoch))
+            {
+                Ok(Some(end)) => {
+                    answer.with_leader_epoch(end.epoch).with_end_offset(end.end_offset)
+                }
+                Ok(None) => answer,
+                Err(error) => answer.with_error_code(error.code()),
+            }
+        });
+        OffsetForLeaderTopicResult::default()
+            .with_partitions(partitions.collect())
+            .with_topic(asked.topic)
+    };
+    OffsetForLeaderEpochResponse::default()
+        .with_topics(request.topics.into_iter().map(answer_topic).collect())
+}

@@ -1,0 +1,3 @@
+//! Brings the destination's metadata in line with the source's. Each plan is a pure function.
+
+pub mod topics;

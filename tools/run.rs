@@ -1,0 +1,62 @@
+//! `kmirror run`: a node, with the process-wide set-up that the engine leaves to its host.
+
+use std::path::Path;
+
+use kmirror_engine::{Node, NodeConfig, Properties, Seed};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::arguments::Run;
+
+pub fn run(arguments: Run) -> anyhow::Result<()> {
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    abort_on_panic();
+    // Each client takes a descriptor. If the limit cannot be raised, the node works within it.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let mut properties = load(arguments.config.as_deref())?;
+    properties.extend(arguments.overrides);
+    properties.extend(arguments.data_dir.map(|directory| ("log.dirs", directory)));
+    properties.extend(arguments.listen.map(|address| ("listeners", address)));
+    let config = NodeConfig::new(&properties)?;
+
+    let mut source = load(arguments.mirror_config.as_deref())?;
+    let addresses: Vec<_> = arguments.source.iter().map(ToString::to_string).collect();
+    source.extend((!addresses.is_empty()).then(|| ("bootstrap.servers", addresses.join(","))));
+    let has_mirror = !addresses.is_empty() || arguments.mirror_config.is_some();
+    let seed = has_mirror.then_some(Seed { config: source, topics: arguments.topic });
+
+    crate::block_on(async {
+        // From here on a signal waits its turn, so that even one during recovery stops cleanly.
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let node = Node::start(config, seed)?;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping");
+        node.stop()?;
+        tracing::info!("stopped; every log is synced");
+        Ok(())
+    })
+}
+
+fn load(path: Option<&Path>) -> anyhow::Result<Properties> {
+    Ok(path.map(Properties::load).transpose()?.unwrap_or_default())
+}
+
+/// Tokio would end only the task, and leave a node that looks well and copies nothing. Recovery is
+/// built for a sudden end.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
