@@ -69,7 +69,7 @@ fn fifty_kills_during_a_copy_leave_it_exact() {
     }
 }
 
-/// Whole batches with the source's producer ID and a valid CRC lie in the segment at the kill.
+/// At the kill, the node has received whole batches with the source's producer ID and a valid CRC.
 #[test]
 fn recovery_accepts_no_batch_of_a_half_received_response() {
     let (kafka, source) = source_with("half", 1);

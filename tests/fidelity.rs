@@ -81,7 +81,11 @@ fn every_kind_of_batch_is_copied_from_kafka_2_8() {
 fn dump_log(files: &[PathBuf], options: &[&str]) -> String {
     let files: Vec<_> = files.iter().map(|path| path.to_str().unwrap()).collect();
     let outcome = run(Tool::DumpLog.command().args(options).args(["--files", &files.join(",")]));
-    assert_eq!(outcome.stderr, "");
+    // The tool takes any segment that does not start at 0 for a gap, the broker's own too.
+    let is_noise = |line: &&str| {
+        line.starts_with("Non-consecutive") || line.starts_with("  -1 is followed by")
+    };
+    assert_eq!(outcome.stderr.lines().find(|line| !is_noise(line)), None);
     outcome.success()
 }
 
@@ -111,7 +115,10 @@ fn stock_dump_log_accepts_closed_segments_and_indexes() {
     let indexes = [files("index"), files("timeindex")].concat();
     assert_eq!(indexes.len(), 2 * files("log").len());
     let checked = dump_log(&indexes, &["--index-sanity-check"]);
-    assert_eq!(checked.matches("passed sanity check").count(), indexes.len(), "{checked}");
+    // A segment of under 4 KiB has no entry in its offset index, and nothing to check.
+    let filled = indexes.iter().filter(|path| path.metadata().unwrap().len() > 0).count();
+    assert!(filled > files("log").len());
+    assert_eq!(checked.matches("passed sanity check").count(), filled, "{checked}");
     let entries = dump_log(&indexes, &[]);
     assert!(entries.contains("\noffset: ") && entries.contains("\ntimestamp: "), "{entries}");
 

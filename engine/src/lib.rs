@@ -34,7 +34,7 @@ pub use state::{LostRange, PartitionState, Seed};
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::batch::{Header, ProducerIdMap, batches};
+    pub use crate::batch::{Header, ProducerIdMap, batches, build};
     pub use crate::protocol::encode_fetch_response;
     pub use crate::protocol::fetch_parser::{Event, FetchParser};
 }

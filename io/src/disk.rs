@@ -5,21 +5,12 @@ use std::io::{self, Write};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 /// The bytes that an unprivileged process can still allocate on the file system of `path`.
 pub fn free_bytes(path: &Path) -> io::Result<u64> {
     let status = rustix::fs::statvfs(path)?;
     Ok(status.f_bavail.saturating_mul(status.f_frsize))
-}
-
-/// Names the page cache through which `directory` is seen. While the name stays the same, a file
-/// holds everything that was written to it, synced or not.
-pub fn cache_identity(directory: &Path) -> io::Result<String> {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    let metadata = fs::metadata(directory)?;
-    Ok(format!("{}/{}/{}", boot.trim(), metadata.dev(), metadata.ino()))
 }
 
 /// Makes a file's contents, or a directory's entries, durable.

@@ -14,8 +14,8 @@ mod shard;
 mod socket;
 mod stream;
 
-pub use mapped::{Appender, Frozen, Tail};
+pub use mapped::{Appender, Frozen};
 pub use pool::Pool;
 pub use shard::{Backend, Cores, spawn_shard};
 pub use socket::Closer;
-pub use stream::{Stream, listen};
+pub use stream::{Lent, Stream, listen};

@@ -1,22 +1,26 @@
-//! Append-only files that are written and read through memory maps.
+//! Append-only files that are read through memory maps.
 //!
-//! A file has a frozen prefix, which never changes and which any thread may read, and a tail, which
-//! has one owner at a time. The two never overlap, and that is what makes the slices here sound.
-//! It holds as long as no other code shortens or writes the file, so keep its directory locked.
+//! What has been appended never changes, and that is what makes the slices here sound. It holds as
+//! long as no other code shortens or writes the file, so keep its directory locked.
 //!
 //! No descriptor stays open, so the limit on open files does not limit the number of files.
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, Range};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use rustix::fs::FallocateFlags;
 use rustix::param::page_size;
 
-/// The part of a file that no longer changes.
+/// A write past the page cache must be aligned to this, in memory and in the file.
+pub(crate) const BLOCK_SIZE: usize = 4096;
+
+/// What a file held at one moment. Any thread may read it.
 #[derive(Clone, Debug, Default)]
 pub struct Frozen {
     map: Option<Arc<MmapRaw>>,
@@ -57,10 +61,17 @@ impl Frozen {
         let Some((map, range)) = self.pages(range) else { return Ok(()) };
         // One large read, where faults would make a series of small ones.
         map.advise_range(Advice::WillNeed, range.start, range.len())?;
-        populate(map, Advice::PopulateRead, range)
+        match map.advise_range(Advice::PopulateRead, range.start, range.len()) {
+            // Before Linux 5.14 the pages come in when they are touched.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {
+                Err(io::Error::other("the file system could not supply a page of the file"))
+            }
+            other => other,
+        }
     }
 
-    /// Takes the pages of `range` out of this map. They stay in the page cache, dirty or not.
+    /// Takes the pages of `range` out of this map. They stay in the page cache.
     pub fn unmap(&self, range: Range<usize>) -> io::Result<()> {
         let Some((map, range)) = self.pages(range) else { return Ok(()) };
         // SAFETY: on a shared map of a file this changes no byte: the next access faults the same
@@ -80,7 +91,7 @@ impl Deref for Frozen {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the first `len` bytes are mapped and in the file, and no `Tail` covers them.
+        // SAFETY: the first `len` bytes are mapped and in the file, and appends go behind them.
         self.map
             .as_ref()
             .map_or(&[], |map| unsafe { std::slice::from_raw_parts(map.as_ptr(), self.len) })
@@ -93,31 +104,16 @@ impl AsRef<[u8]> for Frozen {
     }
 }
 
-fn populate(map: &MmapRaw, advice: Advice, range: Range<usize>) -> io::Result<()> {
-    match map.advise_range(advice, range.start, range.len()) {
-        // Before Linux 5.14 the pages come in when they are touched.
-        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
-        Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {
-            Err(io::Error::other("the file system could not supply a page of the file"))
-        }
-        other => other,
-    }
-}
-
 /// The one writer of a file.
 #[derive(Debug)]
 pub struct Appender {
     path: PathBuf,
     frozen: Frozen,
-    /// The size of the file. Disk blocks are allocated up to here.
-    reserved: usize,
-    /// Shared with the `Tail`, while there is one.
-    loan: Arc<()>,
 }
 
 impl Appender {
-    /// Opens or creates a file, freezes its first `len` bytes and erases the rest. No [`Frozen`] of
-    /// the file may be alive that is longer than `len`.
+    /// Opens or creates a file, keeps its first `len` bytes and erases the rest. No [`Frozen`] of the
+    /// file may be alive that is longer than `len`.
     pub fn open(path: PathBuf, len: usize) -> io::Result<Self> {
         let file =
             OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path)?;
@@ -129,8 +125,10 @@ impl Appender {
         } else if size > len as u64 {
             file.set_len(len as u64)?;
         }
-        let map = (len > 0).then(|| map_for_writing(&file, len)).transpose()?;
-        Ok(Self { path, frozen: Frozen { map, len }, reserved: len, loan: Arc::default() })
+        let mut appender = Self { path, frozen: Frozen::default() };
+        appender.cover(len)?;
+        appender.frozen.len = len;
+        Ok(appender)
     }
 
     /// The file's path.
@@ -143,101 +141,69 @@ impl Appender {
         &self.frozen
     }
 
-    /// How many bytes the tail has.
-    pub fn room(&self) -> usize {
-        self.reserved - self.frozen.len
+    /// Writes `bytes` to the page cache, all or none.
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.append_with(bytes.len(), |file, _, start| file.write_all_at(bytes, start as u64))
     }
 
-    /// Allocates disk blocks until the tail has `room` bytes. A full disk shows here, as an error,
-    /// and not as a SIGBUS when a page is touched.
-    pub fn reserve(&mut self, room: usize) -> io::Result<()> {
-        let size = self.frozen.len + room;
-        if size <= self.reserved {
-            return Ok(());
+    /// As [`Appender::append`], but whole blocks go straight to the disk if `bytes` are aligned like
+    /// the end of the file. It waits for the disk. The bytes still need a sync to be durable.
+    pub fn append_direct(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let head_len = self.frozen.len.wrapping_neg() % BLOCK_SIZE;
+        let Some((head, rest)) = bytes
+            .split_at_checked(head_len)
+            .filter(|(_, rest)| rest.as_ptr().addr() % BLOCK_SIZE == 0)
+        else {
+            return self.append(bytes);
+        };
+        let (blocks, tail) = rest.split_at(rest.len() - rest.len() % BLOCK_SIZE);
+        self.append_with(bytes.len(), |file, path, start| {
+            // The ends are written back later, and would otherwise get blocks somewhere else.
+            let _ = rustix::fs::fallocate(
+                file,
+                FallocateFlags::KEEP_SIZE,
+                start as u64,
+                bytes.len() as u64,
+            );
+            let position = (start + head.len()) as u64;
+            file.write_all_at(head, start as u64)?;
+            let direct = OpenOptions::new().write(true).custom_flags(libc::O_DIRECT).open(path);
+            match direct.and_then(|direct| direct.write_all_at(blocks, position)) {
+                // The file system has no direct writes, or wants larger blocks.
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                    file.write_all_at(blocks, position)?
+                }
+                other => other?,
+            }
+            file.write_all_at(tail, position + blocks.len() as u64)
+        })
+    }
+
+    fn append_with(
+        &mut self,
+        len: usize,
+        write: impl FnOnce(&File, &Path, usize) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let start = self.frozen.len;
+        self.cover(start + len)?;
+        let file = OpenOptions::new().write(true).open(&self.path)?;
+        if let Err(error) = write(&file, &self.path, start) {
+            return file.set_len(start as u64).and(Err(error));
         }
-        let file = OpenOptions::new().read(true).write(true).open(&self.path)?;
-        let flags = rustix::fs::FallocateFlags::empty();
-        rustix::fs::fallocate(&file, flags, self.reserved as u64, (size - self.reserved) as u64)?;
-        if self.frozen.map.as_ref().is_none_or(|map| map.len() < size) {
+        self.frozen.len += len;
+        Ok(())
+    }
+
+    /// Makes the map reach `size`. It goes well past that, which costs only addresses.
+    fn cover(&mut self, size: usize) -> io::Result<()> {
+        if self.frozen.map.as_ref().map_or(0, |map| map.len()) < size {
+            let len = size.saturating_mul(8).min(size + (1 << 30)).max(1 << 16);
             // Readers keep the old map, which shows the same pages.
-            self.frozen.map = Some(map_for_writing(&file, size)?);
-        }
-        self.reserved = size;
-        Ok(())
-    }
-
-    /// Lends the tail. There is none if nothing is reserved, or while the last one is alive.
-    pub fn tail(&mut self) -> Option<Tail> {
-        Arc::get_mut(&mut self.loan)?;
-        let map = Arc::clone(self.frozen.map.as_ref()?);
-        Some(Tail { map, range: self.frozen.len..self.reserved, loan: Arc::clone(&self.loan) })
-    }
-
-    /// Moves the first `len` bytes of `tail` to the frozen prefix.
-    pub fn freeze(&mut self, tail: &mut Tail, len: usize) {
-        assert!(Arc::ptr_eq(&self.loan, &tail.loan) && len <= tail.range.len());
-        tail.range.start += len;
-        self.frozen.len = tail.range.start;
-    }
-
-    /// Gives the tail's blocks back, so that the file ends with its frozen prefix.
-    pub fn trim(&mut self) -> io::Result<()> {
-        Arc::get_mut(&mut self.loan).ok_or(io::ErrorKind::ResourceBusy)?;
-        if self.room() > 0 {
-            OpenOptions::new().write(true).open(&self.path)?.set_len(self.frozen.len as u64)?;
-            self.reserved = self.frozen.len;
+            self.frozen.map = Some(Arc::new(
+                MmapOptions::new().len(len).map_raw_read_only(&File::open(&self.path)?)?,
+            ));
         }
         Ok(())
-    }
-}
-
-/// Maps well past `size`, which costs only addresses, so that a growing file is seldom mapped anew.
-fn map_for_writing(file: &File, size: usize) -> io::Result<Arc<MmapRaw>> {
-    let map = MmapOptions::new().len(size.saturating_mul(8).min(size + (1 << 30))).map_raw(file)?;
-    map.advise(Advice::Sequential)?;
-    Ok(Arc::new(map))
-}
-
-/// The reserved bytes that follow a file's frozen prefix.
-#[derive(Debug)]
-pub struct Tail {
-    map: Arc<MmapRaw>,
-    range: Range<usize>,
-    loan: Arc<()>,
-}
-
-impl Tail {
-    /// Makes the pages of `range` writable with one call, in place of a fault for each.
-    pub fn prepare(&self, range: Range<usize>) -> io::Result<()> {
-        assert!(range.end <= self.range.len());
-        populate(
-            &self.map,
-            Advice::PopulateWrite,
-            self.range.start + range.start..self.range.start + range.end,
-        )
-    }
-}
-
-impl Deref for Tail {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the range is mapped and in the file, and this is its only owner.
-        unsafe {
-            std::slice::from_raw_parts(self.map.as_ptr().add(self.range.start), self.range.len())
-        }
-    }
-}
-
-impl DerefMut for Tail {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`. No `Frozen` reaches past `range.start`.
-        unsafe {
-            std::slice::from_raw_parts_mut(
-                self.map.as_mut_ptr().add(self.range.start),
-                self.range.len(),
-            )
-        }
     }
 }
 
@@ -245,22 +211,14 @@ impl DerefMut for Tail {
 mod tests {
     use super::*;
 
-    fn append(file: &mut Appender, bytes: &[u8]) {
-        file.reserve(bytes.len() + 10).unwrap();
-        let mut tail = file.tail().unwrap();
-        tail[..bytes.len()].copy_from_slice(bytes);
-        file.freeze(&mut tail, bytes.len());
-    }
-
     #[test]
-    fn readers_keep_their_bytes_while_the_file_grows_and_is_trimmed() {
+    fn readers_keep_their_bytes_while_the_file_grows() {
         let directory = tempfile::tempdir().unwrap();
         let mut file = Appender::open(directory.path().join("file"), 0).unwrap();
-        append(&mut file, b"first");
+        file.append(b"first").unwrap();
         let early = file.frozen().share(1..5);
-        append(&mut file, &vec![7; 1 << 20]);
+        file.append(&vec![7; 1 << 20]).unwrap();
         file.frozen().unmap(0..1 << 20).unwrap();
-        file.trim().unwrap();
 
         assert_eq!(&early[..], b"irst");
         assert!(file.frozen().is_resident(0..1 << 20));
@@ -268,15 +226,21 @@ mod tests {
     }
 
     #[test]
-    fn a_lent_tail_has_one_owner() {
+    fn direct_and_cached_appends_mix_under_a_reader() {
         let directory = tempfile::tempdir().unwrap();
         let mut file = Appender::open(directory.path().join("file"), 0).unwrap();
-        file.reserve(100).unwrap();
-        let tail = file.tail().unwrap();
-        assert!(file.tail().is_none());
-        assert_eq!(file.trim().unwrap_err().kind(), io::ErrorKind::ResourceBusy);
-        drop(tail);
-        assert_eq!(file.tail().unwrap().len(), 100);
+        let source: Vec<u8> = (0..1u32 << 20).map(|index| (index % 251) as u8).collect();
+        let source = &source[source.as_ptr().align_offset(BLOCK_SIZE)..];
+        let mut end = 0;
+        for (round, len) in
+            [100, 50_000, 300_000, 3, 8192, 70_001, 4000, 200_000].into_iter().enumerate()
+        {
+            let bytes = &source[end..end + len];
+            if round % 3 == 2 { file.append(bytes) } else { file.append_direct(bytes) }.unwrap();
+            end += len;
+            assert!(file.frozen()[..] == source[..end]);
+        }
+        assert!(std::fs::read(file.path()).unwrap() == source[..end]);
     }
 
     #[test]

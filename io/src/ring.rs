@@ -19,7 +19,7 @@ use bytes::Bytes;
 use io_uring::{cqueue, opcode, squeue, types::Fd};
 use tokio_uring::{OneshotOutputTransform, UnsubmittedOneshot};
 
-use crate::socket::{Buffer, SEND_PARTS_MAX};
+use crate::socket::SEND_PARTS_MAX;
 
 const SUBMISSION_ENTRIES: u32 = 256;
 /// A socket has one operation pending at most, so this is room for as many sockets on a shard.
@@ -62,19 +62,19 @@ pub(crate) fn block_on(main: impl Future<Output = ()>) -> io::Result<()> {
 }
 
 /// Receives into `buffer[range]`: whatever has arrived or, with `whole`, all of the range.
-pub(crate) async fn receive<B: Buffer>(
+pub(crate) async fn receive(
     socket: &Rc<TcpStream>,
-    mut buffer: B,
+    mut buffer: Vec<u8>,
     range: Range<usize>,
     whole: bool,
     timeout: Duration,
-) -> (io::Result<usize>, B) {
+) -> (io::Result<usize>, Vec<u8>) {
     let target = &mut buffer[range];
     let len = u32::try_from(target.len()).unwrap_or(u32::MAX);
     let entry = opcode::Recv::new(Fd(socket.as_raw_fd()), target.as_mut_ptr(), len)
         .flags(if whole { libc::MSG_WAITALL } else { 0 })
         .build();
-    // SAFETY: a `Buffer` keeps its bytes in place when it moves, and the range lies inside it.
+    // SAFETY: a `Vec` keeps its bytes in place when it moves, and the range lies inside it.
     unsafe { perform(socket, entry, buffer, timeout) }.await
 }
 

@@ -3,23 +3,20 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
-use std::ops::{DerefMut, Range};
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::{Backend, Tail, ring};
+use crate::{Backend, ring};
 
 /// The kernel's limit on the vectors of one send (`IOV_MAX`).
 pub(crate) const SEND_PARTS_MAX: usize = 1024;
-
-/// Bytes that stay at their address when their owner moves, so the kernel can be lent them.
-pub(crate) trait Buffer: DerefMut<Target = [u8]> + Unpin + 'static {}
-impl Buffer for Vec<u8> {}
-impl Buffer for Tail {}
 
 thread_local! {
     static OPEN: RefCell<Vec<Closer>> = const { RefCell::new(Vec::new()) };
@@ -60,13 +57,13 @@ impl Socket {
 
     /// Receives at least one byte into `buffer[range]`. `whole` says that the peer owes all of the
     /// range, so a ring may wait for it in one operation.
-    pub(crate) async fn receive<B: Buffer>(
+    pub(crate) async fn receive(
         &self,
-        mut buffer: B,
+        mut buffer: Vec<u8>,
         range: Range<usize>,
         whole: bool,
         timeout: Duration,
-    ) -> (io::Result<usize>, B) {
+    ) -> (io::Result<usize>, Vec<u8>) {
         let (received, buffer) = match self {
             Self::Ring(socket) => ring::receive(socket, buffer, range, whole, timeout).await,
             Self::Epoll(socket) => {
@@ -121,12 +118,23 @@ impl Closer {
 
     /// Shuts the socket down, if it is still open.
     pub fn close(&self) {
-        let both = rustix::net::Shutdown::Both;
         // It fails only if the connection is already gone.
-        let _ = match self.0.upgrade().as_deref() {
-            Some(Socket::Ring(socket)) => rustix::net::shutdown(socket, both),
-            Some(Socket::Epoll(socket)) => rustix::net::shutdown(&*socket.borrow(), both),
-            None => Ok(()),
+        self.with_descriptor(|socket| rustix::net::shutdown(socket, rustix::net::Shutdown::Both));
+    }
+
+    /// Whether either side has closed the connection. It reads nothing and does not wait.
+    pub fn is_closed(&self) -> bool {
+        let probe = |socket: BorrowedFd<'_>| {
+            let mut polled = [PollFd::new(&socket, PollFlags::RDHUP)];
+            rustix::event::poll(&mut polled, Some(&Timespec::default())) == Ok(1)
         };
+        self.with_descriptor(probe).unwrap_or(true)
+    }
+
+    fn with_descriptor<T>(&self, call: impl FnOnce(BorrowedFd<'_>) -> T) -> Option<T> {
+        Some(match &*self.0.upgrade()? {
+            Socket::Ring(socket) => call(socket.as_fd()),
+            Socket::Epoll(socket) => call(socket.borrow().as_fd()),
+        })
     }
 }

@@ -1,22 +1,23 @@
-//! A buffered TCP stream that can also receive straight into a mapped file.
+//! A buffered TCP stream.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::rc::Rc;
 use std::time::Duration;
 use std::{io, mem};
 
 use bytes::{Buf, Bytes};
 
-use crate::Tail;
-use crate::socket::{Buffer, Closer, Socket, within};
+use crate::mapped::BLOCK_SIZE;
+use crate::socket::{Closer, Socket, within};
 
 /// The read buffer starts at this size, and doubles each time that a read fills it.
 const READ_SIZE_MIN: usize = 4 << 10;
 const READ_SIZE_MAX: usize = 256 << 10;
-/// From this size on, copying out of the read buffer costs more than a receive of its own.
-const DIRECT_SIZE_MIN: usize = 32 << 10;
+/// From this size on, what is missing is waited for in one receive of just that size.
+const WHOLE_SIZE_MIN: usize = 32 << 10;
+const WHOLE_SIZE_MAX: usize = 2 << 20;
 const LISTEN_BACKLOG: i32 = 1024;
 
 /// Binds a listener for Tokio. Unlike tokio-uring's, it never shares its port with another process.
@@ -27,6 +28,20 @@ pub fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     Ok(listener)
 }
 
+/// What a [`Stream`] has buffered.
+pub struct Lent {
+    buffer: Vec<u8>,
+    unread: Range<usize>,
+}
+
+impl Deref for Lent {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.buffer[self.unread.clone()]
+    }
+}
+
 /// A connection, tied to the thread that made it.
 ///
 /// Every wait for the peer ends after the stream's timeout, with [`io::ErrorKind::TimedOut`]. The
@@ -35,7 +50,7 @@ pub fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 /// # Cancel safety
 ///
 /// No method is cancel safe: after an error or a dropped future, drop the stream. To interrupt one
-/// and get its buffer back, use a [`Closer`].
+/// from another task, use a [`Closer`].
 pub struct Stream {
     socket: Rc<Socket>,
     buffer: Vec<u8>,
@@ -74,31 +89,56 @@ impl Stream {
         &self.buffer[self.unread.clone()]
     }
 
+    /// As [`Stream::buffered`], to be changed in place.
+    pub fn buffered_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer[self.unread.clone()]
+    }
+
     /// Drops the first `len` buffered bytes.
     pub fn consume(&mut self, len: usize) {
         assert!(len <= self.unread.len());
         self.unread.start += len;
     }
 
+    /// Lends the buffered bytes to `work`, which may move them to another thread.
+    pub async fn lend<T>(&mut self, work: impl AsyncFnOnce(Lent) -> (T, Lent)) -> T {
+        let lent =
+            Lent { buffer: mem::take(&mut self.buffer), unread: mem::take(&mut self.unread) };
+        let (result, lent) = work(lent).await;
+        (self.buffer, self.unread) = (lent.buffer, lent.unread);
+        result
+    }
+
     /// Waits until at least `len` bytes are buffered. Memory grows with what really arrives.
     pub async fn fill(&mut self, len: usize) -> io::Result<()> {
+        self.fill_for(len, None).await
+    }
+
+    /// As [`Stream::fill`], for bytes that go to `position` of a file. Unless all are here already,
+    /// they are laid out so that [`Appender::append_direct`](crate::Appender::append_direct) needs no copy.
+    pub async fn fill_for(&mut self, len: usize, position: Option<usize>) -> io::Result<()> {
         while self.unread.len() < len {
-            let mut buffer = mem::take(&mut self.buffer);
-            let unread = mem::take(&mut self.unread);
+            let (mut buffer, unread) = (mem::take(&mut self.buffer), mem::take(&mut self.unread));
             let kept = unread.len();
-            if unread.start > 0 {
-                buffer.copy_within(unread, 0);
+            let whole = len - kept >= WHOLE_SIZE_MIN;
+            let wanted = if whole { len.min(kept + WHOLE_SIZE_MAX) } else { kept + self.read_size };
+            let size = unread.end.max(wanted + position.map_or(0, |_| BLOCK_SIZE));
+            if buffer.len() < size || buffer.len() > size + 2 * WHOLE_SIZE_MAX {
+                buffer.resize(size, 0);
+                buffer.shrink_to(2 * size);
             }
-            let end = kept + self.read_size;
-            if buffer.len() < end || buffer.len() > end + 2 * READ_SIZE_MAX {
-                buffer.resize(end, 0);
-                buffer.shrink_to(2 * end);
+            let start = position
+                .map_or(0, |position| position.wrapping_sub(buffer.as_ptr().addr()) % BLOCK_SIZE);
+            if unread.start != start {
+                buffer.copy_within(unread, start);
             }
             let received;
-            (received, self.buffer) =
-                self.socket.receive(buffer, kept..end, false, self.timeout).await;
-            self.unread = 0..kept + received?;
-            if self.unread.end == end {
+            (received, self.buffer) = self
+                .socket
+                .receive(buffer, start + kept..start + wanted, whole, self.timeout)
+                .await;
+            self.unread = start..start + kept + received?;
+            if !whole && self.unread.len() == wanted {
                 self.read_size = READ_SIZE_MAX.min(self.read_size * 2);
             }
         }
@@ -118,45 +158,10 @@ impl Stream {
 
     /// Reads exactly `len` bytes. Memory grows with what really arrives.
     pub async fn read_bytes(&mut self, len: usize) -> io::Result<Bytes> {
-        let mut bytes = Vec::new();
-        while bytes.len() < len {
-            let start = bytes.len();
-            let end = len.min(start + start.max(4 * READ_SIZE_MAX));
-            bytes.resize(end, 0);
-            bytes = self.read_into(bytes, start..end).await?;
-        }
-        Ok(bytes.into())
-    }
-
-    /// Fills `tail[range]`. A large range goes from the socket to the file's pages with no copy in
-    /// between. After an error the kernel is done with the tail, and it has been dropped.
-    pub async fn read_into_tail(&mut self, tail: Tail, range: Range<usize>) -> io::Result<Tail> {
-        self.read_into(tail, range).await
-    }
-
-    async fn read_into<B: Buffer>(
-        &mut self,
-        mut target: B,
-        mut range: Range<usize>,
-    ) -> io::Result<B> {
-        loop {
-            let copied = range.len().min(self.unread.len());
-            target[range.start..][..copied].copy_from_slice(&self.buffered()[..copied]);
-            self.consume(copied);
-            range.start += copied;
-            if range.is_empty() {
-                return Ok(target);
-            } else if range.len() < DIRECT_SIZE_MIN {
-                self.fill(1).await?;
-            } else {
-                // Another large piece is likely to follow; keep most of it out of the read buffer.
-                self.read_size = READ_SIZE_MIN;
-                let received;
-                (received, target) =
-                    self.socket.receive(target, range.clone(), true, self.timeout).await;
-                range.start += received?;
-            }
-        }
+        self.fill(len).await?;
+        let bytes = Bytes::copy_from_slice(&self.buffered()[..len]);
+        self.consume(len);
+        Ok(bytes)
     }
 
     /// Sends all of `parts`, without joining them first.

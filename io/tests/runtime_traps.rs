@@ -14,7 +14,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use kmirror_io::{Appender, Backend, Stream, spawn_shard};
+use kmirror_io::{Backend, Stream, spawn_shard};
 use tokio::time::{sleep, timeout};
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
@@ -37,12 +37,6 @@ fn on_both_back_ends<F: Future<Output = ()>>(
     }
 }
 
-fn empty_file(directory: &tempfile::TempDir) -> Appender {
-    let mut file = Appender::open(directory.path().join("file"), 0).unwrap();
-    file.reserve(1 << 20).unwrap();
-    file
-}
-
 #[test]
 fn a_dropped_read_of_the_library_swallows_the_next_bytes() {
     let (near, mut far) = pair();
@@ -56,17 +50,14 @@ fn a_dropped_read_of_the_library_swallows_the_next_bytes() {
 }
 
 #[test]
-fn after_our_timeout_the_kernel_is_done_with_the_tail() {
+fn our_timeout_ends_the_receive_instead_of_leaving_it_pending() {
     on_both_back_ends(async |mut stream, mut far| {
-        let directory = tempfile::tempdir().unwrap();
-        let mut file = empty_file(&directory);
         stream.set_timeout(MOMENT);
-        let error = stream.read_into_tail(file.tail().unwrap(), 0..1 << 20).await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::TimedOut);
-
-        let _ = far.write_all(b"late");
-        sleep(MOMENT).await;
-        assert_eq!(file.tail().unwrap()[..4], [0; 4]);
+        assert_eq!(stream.fill(1 << 20).await.unwrap_err().kind(), ErrorKind::TimedOut);
+        drop(stream);
+        // A pending receive would keep the socket open.
+        far.set_read_timeout(Some(LONG)).unwrap();
+        assert_eq!(far.read(&mut [0]).unwrap(), 0);
     });
 }
 
@@ -164,21 +155,15 @@ fn the_library_frees_a_buffer_that_the_kernel_still_writes_to() {
 
 #[test]
 fn our_shard_ends_its_receives_before_it_exits() {
-    let directory = tempfile::tempdir().unwrap();
-    let mut file = empty_file(&directory);
-    let tail = file.tail().unwrap();
     let (near, _far) = pair();
     let (ended, report) = mpsc::channel();
     let shard = spawn_shard("shard".into(), None, Backend::IoUring, async move || {
         let mut stream = Stream::adopt(near, LONG).unwrap();
-        tokio::task::spawn_local(async move {
-            ended.send(stream.read_into_tail(tail, 0..1 << 20).await.is_err())
-        });
+        tokio::task::spawn_local(async move { ended.send(stream.fill(1 << 20).await.is_err()) });
         sleep(MOMENT).await;
     });
     shard.unwrap().join().unwrap();
     assert_eq!(report.try_recv(), Ok(true));
-    assert!(file.tail().is_some());
 }
 
 #[test]

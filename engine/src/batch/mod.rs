@@ -14,7 +14,7 @@ pub use marker::Outcome;
 pub use producer_id::ProducerIdMap;
 
 /// The base offset and the length: all that the length does not count.
-pub const PREFIX_SIZE: usize = 12;
+const PREFIX_SIZE: usize = 12;
 /// Everything before the first record.
 pub const HEADER_SIZE: usize = 61;
 

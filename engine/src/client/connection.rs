@@ -152,8 +152,14 @@ impl Connection {
     /// Waits for the response and returns its size. The stream is then at its correlation ID.
     pub async fn start_response(&mut self, size_max: usize) -> Result<usize, ClientError> {
         let expected = self.correlation_id.to_be_bytes();
-        // A TLS alert is shorter than what is waited for, so look before reporting the close.
-        let filled = self.stream.fill(SIZE_LEN + expected.len()).await;
+        // A TLS alert ends before a correlation ID would, so the size is looked at first.
+        let mut filled = self.stream.fill(SIZE_LEN).await;
+        if filled.is_ok()
+            && (self.correlation_id > 1
+                || frame::foreign_protocol(self.stream.buffered()).is_none())
+        {
+            filled = self.stream.fill(SIZE_LEN + expected.len()).await;
+        }
         let start = self.stream.buffered();
         let ours = start.get(SIZE_LEN..).is_some_and(|rest| rest.starts_with(&expected));
         match (frame::size(start, size_max), frame::foreign_protocol(start), filled) {

@@ -44,7 +44,7 @@ pub enum Cause {
     #[error("{0}")]
     Network(io::Error),
     /// The peer speaks a protocol that we can name.
-    #[error("the port speaks {0}; give the address of a plaintext Kafka listener")]
+    #[error("the port speaks {0}, not Kafka; give the address of a plaintext Kafka listener")]
     Foreign(&'static str),
     /// The peer's answer does not start like a response to our request.
     #[error("the answer is not Kafka's protocol (it starts with \"{}\"); check the address", .0.escape_ascii())]

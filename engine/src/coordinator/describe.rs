@@ -41,10 +41,13 @@ impl<D: Destination> Coordinator<D> {
                 for (key, record) in self.state.partitions_of(topic) {
                     let partition =
                         TopicPartition { topic: Arc::clone(name), partition: key.partition };
-                    let (log, status) = (
+                    let (log, mut status) = (
                         catalog.partition(&partition),
                         statuses.remove(&partition).unwrap_or_default(),
                     );
+                    if status.wants_view && source_error.is_some() {
+                        status.error = source_error.clone();
+                    }
                     let mut row = describe_partition(record, log, status, now);
                     if row.lag.is_none() && row.error_message.is_none() {
                         row.error_message = self

@@ -59,6 +59,8 @@ pub struct Status {
     /// The copy has everything that the source had at this time.
     pub complete_at: Option<Instant>,
     pub error: Option<String>,
+    /// Whether it waits for the source's metadata, in which case `error` may be old.
+    pub wants_view: bool,
     /// Why it lags, when that is not an error.
     pub note: Option<String>,
 }
@@ -275,6 +277,7 @@ impl Progress {
             contact_at: self.contact_at,
             complete_at: self.complete_at,
             error: self.error.clone(),
+            wants_view: self.wants_view(),
             note,
         }
     }

@@ -10,16 +10,20 @@ use kafka_protocol::error::ParseResponseErrorCode;
 use super::lane::Driver;
 use super::router::Slot;
 use super::session::Ask;
-use crate::batch::{BatchError, HEADER_SIZE, Header, PREFIX_SIZE};
+use crate::batch::{BatchError, HEADER_SIZE, Header};
 use crate::client::{Cause, ClientError, Leader, explain};
 use crate::id::TopicPartition;
-use crate::log::{AppendError, LogError, Writer};
+use crate::log::{AppendError, LogError, Route, Writer};
 use crate::protocol::fetch_parser::{Event, FetchParser, PartitionHead, PartitionTail};
 
 /// A broker that asks for a longer pause is asked again after this long.
 const THROTTLE_MAX: Duration = Duration::from_secs(300);
-/// From this size on, one call that maps a piece's pages is cheaper than their faults.
-const PREPARE_SIZE_MIN: usize = 32 << 10;
+/// A large record set is received, checked and written in pieces that stay in the CPU's cache.
+const PIECE_SIZE: usize = 256 << 10;
+/// A backlog that nobody reads is written past the page cache, in pieces that keep a disk busy.
+const DIRECT_PIECE_SIZE: usize = 2 << 20;
+/// For less than this, the wait for the disk costs more than the page cache.
+const DIRECT_SIZE_MIN: usize = 256 << 10;
 
 /// What a response says about the lane as a whole.
 #[derive(Default)]
@@ -69,14 +73,13 @@ impl Driver<'_> {
                     let partition =
                         topic.clone().map(|topic| TopicPartition { topic, partition: head.index });
                     current = partition.and_then(|partition| self.expected(&partition, head));
-                    let unread = match &mut current {
-                        Some(current) if head.error_code == 0 && records_len > 0 => {
-                            self.take_records(current, records_len).await?
+                    let taken = match &mut current {
+                        Some(current) if head.error_code == 0 => {
+                            self.take_records(current, records_len).await
                         }
-                        _ => records_len,
+                        _ => self.connection.stream().skip(records_len).await,
                     };
-                    let skipped = self.connection.stream().skip(unread).await;
-                    skipped.map_err(|error| self.connection.io_error(error))?;
+                    taken.map_err(|error| self.connection.io_error(error))?;
                 }
                 Event::PartitionEnd(tail) => {
                     if let Some(current) = current.take().filter(|current| self.is_wanted(current))
@@ -105,106 +108,101 @@ impl Driver<'_> {
 
     /// The partition that an answer is for, unless it has moved, paused or stopped since it was asked.
     fn expected(&self, partition: &TopicPartition, head: PartitionHead) -> Option<Current> {
-        let members = self.lane.members.borrow();
-        let (slot, ask) = (members.slots.get(partition)?, members.session.asked(partition)?);
-        Some(Current { slot: Rc::clone(slot), ask, head, appended: Ok(()) })
+        let mut members = self.lane.members.borrow_mut();
+        let Some(ask) = members.session.asked(partition) else {
+            members.session.handle_dropped(partition);
+            return None;
+        };
+        let slot = Rc::clone(&members.slots[partition]);
+        slot.receiving.set(true);
+        Some(Current { slot, ask, head, appended: Ok(()) })
     }
 
     fn is_wanted(&self, current: &Current) -> bool {
-        self.lane.members.borrow().session.asked(&current.slot.assignment.partition)
-            == Some(current.ask)
+        let members = self.lane.members.borrow();
+        let partition = &current.slot.assignment.partition;
+        members.session.asked(partition) == Some(current.ask)
     }
 
-    /// Appends what it can of the next `len` bytes, and returns how many it has left unread.
-    async fn take_records(
-        &mut self,
-        current: &mut Current,
-        len: usize,
-    ) -> Result<usize, ClientError> {
-        let filled = self.connection.stream().fill(len.min(HEADER_SIZE)).await;
-        filled.map_err(|error| self.connection.io_error(error))?;
-        let start = self.connection.stream().buffered();
-        let first = match Header::parse(&start[..len.min(HEADER_SIZE)]) {
-            Ok(Some(first)) if first.size <= len => first,
-            Ok(_) => return Ok(len),
-            Err(cause) => {
-                current.appended = Err(AppendError::Batch { after: current.ask.offset - 1, cause });
-                return Ok(len);
-            }
-        };
-        let writer = current.slot.assignment.log.writer().await;
-        if !self.is_wanted(current) {
-            return Ok(len);
+    /// Appends what it can of the next `len` bytes, and skips the rest. A cut-off last batch is normal.
+    async fn take_records(&mut self, current: &mut Current, mut len: usize) -> std::io::Result<()> {
+        while len > 0 && current.appended.is_ok() {
+            let stream = self.connection.stream();
+            let log = Arc::clone(&current.slot.assignment.log);
+            let position =
+                log.unread_tip().filter(|_| self.lane.key.is_backlog() && len >= DIRECT_SIZE_MIN);
+            let (route, piece) = if position.is_some() {
+                (Route::Direct, DIRECT_PIECE_SIZE)
+            } else {
+                (Route::Cached, PIECE_SIZE)
+            };
+            stream.fill_for(len.min(piece), position).await?;
+            let first = match Header::parse(&stream.buffered()[..len.min(HEADER_SIZE)]) {
+                Ok(Some(first)) if first.size <= len => {
+                    check_header(current, &first).map(|()| first)
+                }
+                Ok(_) => break,
+                Err(cause) => Err(cause),
+            };
+            let appended = match first {
+                Ok(first) => {
+                    stream.fill_for(first.size, position).await?;
+                    let writer = log.writer().await;
+                    if !self.is_wanted(current) {
+                        break;
+                    }
+                    self.append_piece(writer, current, first, len, route).await
+                }
+                Err(cause) => Err(AppendError::Batch { after: log.bounds().end - 1, cause }),
+            };
+            current.appended = appended.map(|taken| len -= taken);
         }
-        current.slot.receiving.replace(Some(self.connection.stream().closer()));
-        let unread = match self.make_room(writer, current, first, len).await {
-            Ok(writer) => self.stream_records(writer, current, &first, len).await,
-            Err(error) => {
-                current.appended = Err(error);
-                Ok(len)
-            }
-        };
-        current.slot.receiving.take();
-        unread.map_err(|error| self.connection.io_error(error))
+        self.connection.stream().skip(len).await
     }
 
-    async fn make_room(
-        &self,
+    /// Appends the batches among the next `len` bytes that are buffered, and returns their size.
+    async fn append_piece(
+        &mut self,
         mut writer: Writer,
         current: &Current,
         first: Header,
         len: usize,
-    ) -> Result<Writer, AppendError> {
-        // Nothing is rolled for a header that cannot be right.
-        check_header(current, &first)
-            .map_err(|cause| AppendError::Batch { after: current.ask.offset - 1, cause })?;
+        route: Route,
+    ) -> Result<usize, AppendError> {
+        let pool = &self.router.shard.pool;
         writer.check_continues(&first)?;
-        if writer.has_room(&first, len) {
-            return Ok(writer);
+        if !writer.has_room(&first) {
+            writer = pool.run(move || writer.make_room(&first).map(|()| writer)).await?;
         }
-        Ok(self
-            .router
-            .shard
-            .pool
-            .run(move || writer.make_room(&first, len).map(|()| writer))
-            .await?)
-    }
-
-    async fn stream_records(
-        &mut self,
-        mut writer: Writer,
-        current: &mut Current,
-        first: &Header,
-        len: usize,
-    ) -> std::io::Result<usize> {
         let stream = self.connection.stream();
-        let prefix = *stream.buffered().first_chunk().expect("the header is buffered");
-        stream.consume(PREFIX_SIZE);
-        let (mut incoming, mut tail) = writer.begin(first, prefix, len);
-        while current.appended.is_ok()
-            && let Some(piece) = incoming.next_piece()
-        {
-            if piece.len() >= PREPARE_SIZE_MIN {
-                tail.prepare(piece.clone())?;
-            }
-            tail = stream.read_into_tail(tail, piece).await?;
-            if current.slot.lane.get() != Some(self.lane.key) {
-                break;
-            }
-            let appended = writer.commit(&mut incoming, &mut tail, |header, batch| {
+        let buffered = stream.buffered().len().min(len);
+        let prepared =
+            writer.prepare(&first, &mut stream.buffered_mut()[..buffered], |header, batch| {
                 check_header(current, header)?;
                 self.producer_ids.rewrite(header, batch)
             });
-            current.appended = appended;
-            writer.write_behind(&self.router.shard.pool).await;
-        }
-        Ok(incoming.remaining())
+        let (taken, mut writer) = match route {
+            Route::Cached => (writer.append(prepared, stream.buffered(), route), writer),
+            Route::Direct => {
+                stream
+                    .lend(async |bytes| {
+                        pool.run(move || ((writer.append(prepared, &bytes, route), writer), bytes))
+                            .await
+                    })
+                    .await
+            }
+        };
+        let taken = taken?;
+        stream.consume(taken);
+        writer.write_behind(pool).await;
+        Ok(taken)
     }
 
     /// Acts on a partition's whole answer.
     fn conclude(&self, current: Current, tail: PartitionTail) {
         let Current { slot, ask, head, appended } = current;
         let (router, now) = (self.router, Instant::now());
+        slot.receiving.set(false);
         let leader = tail.current_leader.map(|(id, epoch)| Leader { id, epoch });
         let known = leader.filter(|leader| {
             router.view().is_some_and(|view| view.brokers.contains_key(&leader.id))

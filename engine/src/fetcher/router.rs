@@ -6,8 +6,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kmirror_io::Closer;
-
 use super::lane::{Lane, LaneKey};
 use super::progress::{Progress, Route, Status};
 use super::{Assignment, Finding, Report, Shard, Source};
@@ -26,8 +24,8 @@ pub(super) struct Slot {
     /// The ID under which the source lists the topic.
     pub(super) topic_id: Cell<Option<Id>>,
     pub(super) lane: Cell<Option<LaneKey>>,
-    /// The connection that is receiving into the log's tail, if any.
-    pub(super) receiving: RefCell<Option<Closer>>,
+    /// Whether its lane is in the middle of its answer.
+    pub(super) receiving: Cell<bool>,
 }
 
 pub(super) struct Router {
@@ -84,7 +82,7 @@ impl Router {
                 progress,
                 topic_id: Cell::default(),
                 lane: Cell::default(),
-                receiving: RefCell::default(),
+                receiving: Cell::default(),
             };
             self.slots.borrow_mut().insert(partition, Rc::new(slot));
         }
@@ -204,14 +202,11 @@ impl Router {
         let current = slot.lane.get();
         let same_broker =
             current.zip(route).is_some_and(|(lane, route)| lane.broker == route.leader.id);
-        if let Some(closer) = &*slot.receiving.borrow() {
-            if same_broker {
-                // The lane places it again when the answer is in.
-                return;
-            }
-            // A pending receive owns the tail, and a stalled one would keep it from the next writer.
-            closer.close();
+        if slot.receiving.get() && same_broker {
+            // The lane places it again when the answer is in.
+            return;
         }
+        slot.receiving.set(false);
         let mut target = if LaneKey::serves(current, route) {
             self.lane_of(slot)
         } else {

@@ -98,6 +98,11 @@ impl Session {
             .and_then(|entry| entry.sent.map(|(ask, _)| ask).filter(|&ask| ask == entry.wanted))
     }
 
+    /// Takes note that an answer for `partition` was not used. The broker would not repeat it.
+    pub(super) fn handle_dropped(&mut self, partition: &TopicPartition) {
+        self.must_restart |= self.entries.contains_key(partition);
+    }
+
     /// Whether the request sent at `sent_at` covered `partition`.
     pub(super) fn covered(&self, partition: &TopicPartition, sent_at: Instant) -> bool {
         self.entries

@@ -20,8 +20,6 @@ const SIZE_STEP: usize = 1024;
 pub(super) struct Checkpoint {
     pub(super) sequence: u64,
     pub(super) topic_id: String,
-    /// While the page cache is this one, what was appended after the checkpoint is intact.
-    pub(super) cache_identity: String,
     /// How many sealed segments the log needs, so that a missing one is not taken for a gap.
     pub(super) sealed_count: usize,
     pub(super) summary: Summary,

@@ -79,11 +79,11 @@ impl DataDirectory {
             Err(error) if error.kind() == ErrorKind::NotFound => format(&identity_path)?,
             other => parse_identity(&identity_path, &other.context("read", &identity_path)?)?,
         };
-        let cache_identity = disk::cache_identity(&path).context("identify", &path)?;
+
         Ok(Self {
             path,
             cluster_id,
-            settings: Arc::new(LogSettings { segment_bytes, cache_identity }),
+            settings: Arc::new(LogSettings { segment_bytes, space: Default::default() }),
             _lock: lock,
         })
     }

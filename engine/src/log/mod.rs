@@ -1,7 +1,7 @@
 //! A partition's log, in Kafka's on-disk format.
 //!
 //! Three parties share a [`Log`]:
-//! - One [`Writer`] at a time appends to the mapped tail, and then publishes the new [`Contents`].
+//! - One [`Writer`] at a time appends to the active segment, and then publishes the new [`Contents`].
 //! - Readers on any thread look the contents up under a short lock, and read the pages outside it.
 //! - [`sync`] runs in the background. It makes the files durable and then says so in a checkpoint.
 //!
@@ -19,18 +19,19 @@ mod index;
 mod read;
 mod recovery;
 mod search;
+mod space;
 mod sync;
 mod transactions;
 mod write_behind;
 mod writer;
 
 use std::path::PathBuf;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::Notify;
 
-pub use append::AppendError;
+pub use append::{AppendError, Route};
 pub use contents::Bounds;
 use contents::Contents;
 pub use directory::{DataDirectory, DirectoryError};
@@ -46,8 +47,7 @@ pub use writer::Writer;
 pub struct LogSettings {
     /// A segment is rolled before it would grow past this size.
     pub segment_bytes: usize,
-    /// See [`kmirror_io::disk::cache_identity`].
-    pub cache_identity: String,
+    pub space: space::Space,
 }
 
 /// One partition's records.
@@ -58,7 +58,7 @@ pub struct Log {
     contents: Mutex<Contents>,
     /// Held across I/O, so only background threads take it.
     durable: Mutex<sync::Durable>,
-    tail: Arc<tokio::sync::Mutex<writer::Tip>>,
+    tip: Arc<tokio::sync::Mutex<writer::Tip>>,
     /// The lowest position in the active segment that readers have asked for lately.
     wanted_from: AtomicUsize,
 }
@@ -101,6 +101,12 @@ impl Log {
         let summary = &self.contents().summary;
         let epoch = summary.source_epochs.at(summary.end_offset - 1).filter(|&epoch| epoch >= 0);
         summary.positioned.then_some((summary.end_offset, epoch))
+    }
+
+    /// Where in its file the next batch goes, unless a reader is likely to want it from memory.
+    pub fn unread_tip(&self) -> Option<usize> {
+        (self.wanted_from.load(Ordering::Relaxed) == usize::MAX)
+            .then(|| self.contents().summary.active.size)
     }
 
     /// Hides the records below `offset`, or all of them if the log ends before it.

@@ -1,10 +1,7 @@
 //! Opens a log, after a clean stop or a crash.
 //!
-//! A batch that was received and not yet rewritten has a valid CRC, so a CRC alone cannot tell where
-//! the log ends. An append therefore writes the length of its first batch last, after it has zeroed
-//! the length that follows its last batch. If only the process died, the page cache has kept that
-//! order, and the log ends at the first zero length. If the machine did, pages may have reached the
-//! disk in any order, and the log ends at the checkpoint.
+//! The checkpoint says how much of the active segment is durable. From there on, the log goes as far
+//! as the batches are whole: a kill can cut off the last write, and a machine crash can leave holes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -19,7 +16,7 @@ use super::contents::{Appended, Contents, SealedSegment, Summary};
 use super::error::{Context, LogError};
 use super::index::{self, Aborted, Entry};
 use super::sync::Durable;
-use super::writer::Tip;
+use super::writer::{Tip, fits};
 use super::{Log, LogSettings, files};
 use crate::batch::{Batch, HEADER_SIZE, Header};
 use crate::id::Id;
@@ -57,10 +54,9 @@ impl Log {
         active.times.trim_file(&directory, base)?;
         active.aborted.trim_file(&directory, base)?;
         let path = files::segment_file(&directory, base, files::LOG);
-        if checkpoint.cache_identity != settings.cache_identity {
+        // What is erased must stay erased, or a later crash could join it to newer batches.
+        if replay(&path, &mut contents.summary)? || checkpoint.sequence == 0 {
             contents.require_checkpoint();
-        } else if replay(&path, &mut contents.summary)? {
-            contents.changed();
         }
         let file =
             Appender::open(path.clone(), contents.summary.active.size).context("open", &path)?;
@@ -77,7 +73,7 @@ impl Log {
             settings,
             contents: Mutex::new(contents),
             durable: Mutex::new(durable),
-            tail: Arc::new(tokio::sync::Mutex::new(Tip::new(file))),
+            tip: Arc::new(tokio::sync::Mutex::new(Tip::new(file))),
             wanted_from: AtomicUsize::new(usize::MAX),
         }))
     }
@@ -124,7 +120,7 @@ fn find_sealed(directory: &Path, checkpoint: &Checkpoint) -> Result<Vec<SealedSe
     Ok(sealed)
 }
 
-/// Adds the batches that were appended after the checkpoint, and says whether there were any.
+/// Adds the batches that were appended after the checkpoint, and says whether the file went on there.
 fn replay(path: &Path, summary: &mut Summary) -> Result<bool, LogError> {
     let synced_size = summary.active.size;
     if !fs::metadata(path).is_ok_and(|metadata| metadata.len() > synced_size as u64) {
@@ -134,7 +130,7 @@ fn replay(path: &Path, summary: &mut Summary) -> Result<bool, LogError> {
     while let Some(batch) = next_intact(&bytes, summary).context("read", path)? {
         summary.add(&batch);
     }
-    Ok(summary.active.size > synced_size)
+    Ok(true)
 }
 
 fn next_intact(bytes: &Frozen, summary: &Summary) -> std::io::Result<Option<Appended>> {
@@ -145,7 +141,11 @@ fn next_intact(bytes: &Frozen, summary: &Summary) -> std::io::Result<Option<Appe
     load(header.size)?;
     let intact = || {
         let batch = Batch { header, bytes: bytes.get(position..position + header.size)? };
-        header.verify(batch.bytes).ok().filter(|()| header.last_offset >= summary.end_offset)?;
+        // Only a segment's first batch can hold the log start. The CRC does not cover the offset.
+        let first_new = if position == 0 { header.last_offset } else { header.base_offset };
+        let continues =
+            first_new >= summary.end_offset && fits(summary.active.base_offset, &header);
+        header.verify(batch.bytes).ok().filter(|()| continues)?;
         // A source epoch that its stamp does not show was put in a checkpoint beforehand.
         let shown = summary.stamp_shows(header.leader_epoch).then_some(header.leader_epoch);
         let source_epoch = shown.or(summary.source_epochs.latest());

@@ -1,7 +1,6 @@
 //! Makes logs durable: first their files, then the checkpoints that vouch for them.
 
 use std::fs::File;
-use std::path::Path;
 use std::sync::{Arc, MutexGuard};
 
 use kmirror_io::disk;
@@ -92,7 +91,7 @@ impl<'a> Job<'a> {
         let checkpoint = Checkpoint {
             sequence: durable.sequence + 1,
             topic_id: durable.topic_id.clone(),
-            cache_identity: log.settings.cache_identity.clone(),
+
             sealed_count: contents.sealed_from(contents.summary.start_offset).len(),
             summary: contents.summary.clone(),
         };
@@ -155,10 +154,7 @@ impl<'a> Job<'a> {
 
     fn finish(mut self) -> Option<LogError> {
         if let Err(error) = self.outcome {
-            if matches!(error, LogError::WriteLost { .. }) {
-                self.log.distrust_cache();
-            }
-            self.log.contents().sync_error = Some(error.clone());
+            self.log.note_failure(&error);
             return Some(error);
         }
         let Checkpoint { sequence, summary, .. } = self.checkpoint;
@@ -168,7 +164,7 @@ impl<'a> Job<'a> {
         active.times.follow(&summary.active.times);
         active.aborted.follow(&summary.active.aborted);
         contents.synced_revision = self.revision;
-        contents.sync_error = None;
+        contents.sync_error = contents.check_writes().err();
         self.durable.sequence = sequence;
         self.durable.segment = Some((summary.active.base_offset, summary.active.size));
         self.durable.epochs = Some(summary.epochs);
@@ -186,24 +182,22 @@ fn flush(jobs: &mut [Job<'_>]) {
 }
 
 impl Log {
-    /// Stops the log for good, since the disk has failed to write `path`.
-    pub(super) fn lose_writes(&self, path: &Path, cause: std::io::Error) -> LogError {
-        let error = LogError::write_lost(path, cause);
-        let _no_sync = self.durable();
-        self.contents().sync_error = Some(error.clone());
-        self.distrust_cache();
-        error
-    }
-
-    /// After a lost write the page cache shows bytes that the disk lacks. Tries to have the next
-    /// start trust only what was synced. The caller holds the `durable` lock.
-    fn distrust_cache(&self) {
-        if let Ok(Some(mut checkpoint)) = Checkpoint::read(&self.directory)
-            && !checkpoint.cache_identity.is_empty()
-        {
-            checkpoint.sequence += 1;
-            checkpoint.cache_identity.clear();
-            let _ = checkpoint.write(&self.directory, &mut Unsynced::default());
+    /// Holds appends back until a sync succeeds or, after a lost write, for good.
+    pub(super) fn note_failure(&self, error: &LogError) {
+        let mut contents = self.contents();
+        if contents.check_writes().is_err() {
+            return;
+        }
+        contents.sync_error = Some(error.clone());
+        let (base, bytes) = (contents.summary.active.base_offset, contents.active_bytes.clone());
+        drop(contents);
+        // The page cache now shows bytes that the disk lacks, and the next start must not see them.
+        if matches!(error, LogError::WriteLost { .. }) {
+            let file = File::open(files::segment_file(&self.directory, base, files::LOG));
+            let _ = bytes
+                .unmap(0..bytes.len())
+                .and(file)
+                .and_then(|file| disk::evict(&file, 0..i32::MAX as usize));
         }
     }
 }

@@ -9,22 +9,17 @@ use uuid::Uuid;
 
 use super::*;
 use crate::batch::fixtures::{Sample, concatenate, marker, plain, transactional};
-use crate::batch::{self, Header, Outcome, PREFIX_SIZE, ProducerIdMap};
+use crate::batch::{self, Header, Outcome, ProducerIdMap};
 use crate::id::Id;
 
 struct Rig {
     directory: tempfile::TempDir,
     segment_bytes: usize,
-    boots: usize,
     log: Arc<Log>,
 }
 
-fn open(
-    directory: &tempfile::TempDir,
-    segment_bytes: usize,
-    boots: usize,
-) -> Result<Arc<Log>, LogError> {
-    let settings = LogSettings { segment_bytes, cache_identity: format!("boot {boots}") };
+fn open(directory: &tempfile::TempDir, segment_bytes: usize) -> Result<Arc<Log>, LogError> {
+    let settings = LogSettings { segment_bytes, space: Default::default() };
     Log::open(directory.path().join("orders-0"), Id(Uuid::from_u128(7)), Arc::new(settings))
 }
 
@@ -36,60 +31,48 @@ impl Rig {
     fn new(segment_bytes: usize) -> Self {
         // In memory, since these tests sync thousands of times.
         let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-        Self {
-            log: open(&directory, segment_bytes, 0).unwrap(),
-            directory,
-            segment_bytes,
-            boots: 0,
-        }
+        Self { log: open(&directory, segment_bytes).unwrap(), directory, segment_bytes }
     }
 
     fn file(&self, name: &str) -> std::path::PathBuf {
         self.log.directory.join(name)
     }
 
-    /// Receives one record set. With `commit` off, it stops as a kill would, before the last check.
-    fn receive(&self, bytes: &[u8], commit: bool) -> Result<(), AppendError> {
-        let first = Header::parse(bytes).unwrap().unwrap();
-        let mut writer = self.log.blocking_writer();
-        writer.check_continues(&first)?;
-        if !writer.has_room(&first, bytes.len()) {
-            writer.make_room(&first, bytes.len())?;
-        }
-        let (prefix, mut rest) = bytes.split_first_chunk::<PREFIX_SIZE>().unwrap();
-        let (mut incoming, mut tail) = writer.begin(&first, *prefix, bytes.len());
-        while let Some(piece) = incoming.next_piece() {
-            tail[piece.clone()].copy_from_slice(rest.split_off(..piece.len()).unwrap());
-            if !commit {
-                break;
+    /// Takes one record set, as the fetcher does.
+    fn receive(&self, mut bytes: &mut [u8]) -> Result<(), AppendError> {
+        while let Some(first) = Header::parse(bytes).unwrap() {
+            let mut writer = self.log.blocking_writer();
+            writer.check_continues(&first)?;
+            if !writer.has_room(&first) {
+                writer.make_room(&first)?;
             }
-            writer.commit(&mut incoming, &mut tail, |header, batch| {
-                producer_ids().rewrite(header, batch)
-            })?;
+            let prepared = writer
+                .prepare(&first, bytes, |header, batch| producer_ids().rewrite(header, batch));
+            let taken = writer.append(prepared, bytes, Route::Cached)?;
+            bytes = &mut bytes[taken..];
         }
         Ok(())
     }
 
-    /// Fetches until all of `samples` are in.
-    fn append(&self, mut samples: &[Sample]) {
-        while !samples.is_empty() {
-            self.receive(&concatenate(samples), true).unwrap();
-            samples = &samples
-                [samples.partition_point(|sample| sample.base_offset < self.log.bounds().end)..];
-        }
+    fn append(&self, samples: &[Sample]) {
+        self.receive(&mut concatenate(samples)).unwrap();
     }
 
     fn restart(&mut self) {
-        self.log = open(&self.directory, self.segment_bytes, self.boots).unwrap();
+        self.log = open(&self.directory, self.segment_bytes).unwrap();
     }
 
-    fn reboot(&mut self) {
-        self.boots += 1;
+    /// Changes the first segment as a crash might, and starts again.
+    fn crash(&mut self, damage: impl FnOnce(&mut Vec<u8>)) {
+        let path = self.file("00000000000000000000.log");
+        let mut bytes = fs::read(&path).unwrap();
+        damage(&mut bytes);
+        fs::write(path, bytes).unwrap();
         self.restart();
     }
 
     fn open_error(&self) -> String {
-        open(&self.directory, self.segment_bytes, self.boots).err().unwrap().to_string()
+        open(&self.directory, self.segment_bytes).err().unwrap().to_string()
     }
 
     fn read(
@@ -119,28 +102,26 @@ impl Rig {
 }
 
 #[test]
-fn a_kill_keeps_what_was_committed_and_nothing_that_was_only_received() {
+fn a_kill_keeps_every_whole_batch() {
     let mut rig = Rig::new(1 << 20);
-    let idempotent = |base_offset| Sample { producer_id: 5, ..plain(base_offset, 2) };
-    rig.append(&[idempotent(0)]);
-    rig.receive(&concatenate(&[idempotent(2), idempotent(4)]), false).unwrap();
-    // A shorter answer, whose end falls exactly on a leftover batch with a valid CRC.
-    rig.append(&[idempotent(2)]);
-    rig.restart();
+    rig.append(&[0, 2, 4].map(|base_offset| Sample { producer_id: 5, ..plain(base_offset, 2) }));
+    rig.crash(|bytes| bytes.truncate(bytes.len() - 1));
     assert_eq!(rig.headers().iter().map(|header| header.producer_id).collect::<Vec<_>>(), [-7, -7]);
 }
 
 #[test]
-fn a_machine_crash_keeps_only_what_was_synced() {
-    let mut rig = Rig::new(1 << 20);
-    rig.append(&[plain(0, 2)]);
-    rig.log.sync(Thoroughness::Routine).unwrap();
-    rig.append(&[plain(2, 2)]);
-    rig.reboot();
-    assert_eq!(rig.base_offsets(), [0]);
-    rig.append(&[plain(2, 1)]);
-    rig.restart();
-    assert_eq!((rig.base_offsets(), rig.log.bounds().end), (vec![0, 2], 3));
+fn a_machine_crash_keeps_nothing_behind_a_hole() {
+    let size = plain(0, 2).bytes().len();
+    // The CRC does not cover the first of these ranges.
+    for hole in [size..size + 8, size + 8..size + 12, 2 * size - 30..2 * size] {
+        let mut rig = Rig::new(1 << 20);
+        rig.append(&[plain(0, 2), plain(2, 2), plain(4, 2)]);
+        rig.crash(|bytes| bytes[hole].fill(0));
+        assert_eq!(rig.base_offsets(), [0]);
+        rig.append(&[plain(2, 2)]);
+        rig.restart();
+        assert_eq!(rig.base_offsets(), [0, 2]);
+    }
 }
 
 #[test]
@@ -148,7 +129,7 @@ fn the_batches_before_a_corrupt_one_are_kept() {
     let rig = Rig::new(1 << 20);
     let mut bytes = concatenate(&[plain(0, 2), plain(2, 2)]);
     *bytes.last_mut().unwrap() ^= 1;
-    let error = rig.receive(&bytes, true).unwrap_err().to_string();
+    let error = rig.receive(&mut bytes).unwrap_err().to_string();
     assert!(error.contains("follows offset 1") && error.contains("CRC"), "{error}");
     assert_eq!(rig.base_offsets(), [0]);
 }
@@ -158,7 +139,7 @@ fn a_batch_that_overlaps_the_copy_is_refused_unless_it_holds_the_log_start() {
     let mut rig = Rig::new(1 << 20);
     rig.append(&[transactional(0, 5, 1)]);
     assert!(matches!(
-        rig.receive(&plain(3, 5).bytes(), true),
+        rig.receive(&mut plain(3, 5).bytes()),
         Err(AppendError::Overlap { end_offset: 5, .. })
     ));
 
@@ -226,8 +207,8 @@ fn a_torn_checkpoint_leaves_the_one_before() {
     }
     let newest = rig.file(&format!("kmirror-checkpoint.{}", rig.log.durable().sequence % 2));
     fs::write(&newest, &fs::read(&newest).unwrap()[..100]).unwrap();
-    rig.reboot();
-    assert_eq!(rig.base_offsets(), [0]);
+    rig.restart();
+    assert_eq!(rig.base_offsets(), [0, 1]);
 }
 
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 //! Writes the tail to the disk as it grows, and gives its pages back.
 //!
-//! Left alone, the kernel keeps the pages and hands out fresh ones, which costs several times the
-//! CPU of the copy itself. This also keeps a writer from running far ahead of the disk.
+//! Left alone, the kernel keeps the pages and hands out fresh ones, which can cost more CPU than the
+//! copy itself. This also keeps a writer from running far ahead of the disk.
 
 use std::fs::File;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 
 use kmirror_io::{Frozen, Pool, disk};
 
-use super::{Log, Writer};
+use super::{Log, LogError, Writer};
 
 const STEP_BYTES: usize = 4 << 20;
 /// Pages are kept for a reader that is at most this far behind.
@@ -46,12 +46,9 @@ impl Step {
     /// Only a failed write matters here. The rest is advice, and a sync does what it leaves undone.
     fn run(self) {
         let Ok(file) = File::open(&self.path) else { return };
-        // Writing a mapped page means write-protecting it first, one page at a time.
-        let _ = self.bytes.unmap(self.start.clone());
         let _ = disk::start_writeback(&file, self.start);
         if let Err(cause) = disk::finish_writeback(&file, self.finish) {
-            self.log.lose_writes(&self.path, cause);
-            return;
+            return self.log.note_failure(&LogError::write_lost(&self.path, cause));
         }
         let _ = self.bytes.unmap(self.evict.clone());
         let _ = disk::evict(&file, self.evict);

@@ -1,23 +1,15 @@
-//! The right to change a log's end: reserving space, rolling segments and moving the start.
+//! The right to change a log's end: rolling segments and moving the start.
 
-use std::fs::File;
 use std::sync::Arc;
 
-use kmirror_io::{Appender, disk};
+use kmirror_io::Appender;
 use tokio::sync::OwnedMutexGuard;
 
 use super::contents::{ActiveSegment, Contents, SealedSegment};
 use super::error::{Context, LogError};
 use super::write_behind::WriteBehind;
 use super::{Log, Thoroughness, files, index};
-use crate::batch::{Header, PREFIX_SIZE};
-
-/// Space is reserved in steps of a quarter of the segment's size, within these limits. Quiet
-/// partitions stay small, and busy ones seldom wait for the file system.
-const RESERVE_STEP_MIN: usize = 8 << 10;
-const RESERVE_STEP_MAX: usize = 64 << 20;
-/// Records never take the last of the disk. Indexes, checkpoints and the node's state need it.
-const HEADROOM_BYTES: u64 = 32 << 20;
+use crate::batch::Header;
 
 /// What only the writer needs.
 pub(super) struct Tip {
@@ -39,29 +31,28 @@ pub struct Writer {
 }
 
 impl Log {
-    /// Waits until the log has no other writer, and so no receive is pending on its tail.
+    /// Waits until the log has no other writer.
     pub async fn writer(self: &Arc<Self>) -> Writer {
-        Writer { log: Arc::clone(self), tip: Arc::clone(&self.tail).lock_owned().await }
+        Writer { log: Arc::clone(self), tip: Arc::clone(&self.tip).lock_owned().await }
     }
 
     /// As [`Log::writer`], for background threads.
     pub fn blocking_writer(self: &Arc<Self>) -> Writer {
-        Writer { log: Arc::clone(self), tip: Arc::clone(&self.tail).blocking_lock_owned() }
+        Writer { log: Arc::clone(self), tip: Arc::clone(&self.tip).blocking_lock_owned() }
     }
 }
 
 impl Writer {
-    /// Whether `len` bytes that start with the batch `first` can be appended without a wait.
-    pub fn has_room(&self, first: &Header, len: usize) -> bool {
+    /// Whether the source's batch `first` can be appended without a wait.
+    pub fn has_room(&self, first: &Header) -> bool {
         let contents = self.log.contents();
-        self.tip.file.room() >= len + PREFIX_SIZE
-            && !contents.must_sync()
-            && !self.must_roll(&contents, first, len)
+        !contents.must_sync()
+            && !self.must_roll(&contents, first)
             && !hides_source_epoch(&contents, first)
     }
 
     /// Makes [`Writer::has_room`] true. It waits for the disk.
-    pub fn make_room(&mut self, first: &Header, len: usize) -> Result<(), LogError> {
+    pub fn make_room(&mut self, first: &Header) -> Result<(), LogError> {
         let mut contents = self.log.contents();
         if hides_source_epoch(&contents, first) {
             let offset = contents.summary.end_offset;
@@ -69,15 +60,14 @@ impl Writer {
             contents.require_checkpoint();
         }
         drop(contents);
-        self.prepare_segment(first, len)?;
-        self.reserve(len + PREFIX_SIZE, HEADROOM_BYTES)
+        self.prepare_segment(first)
     }
 
-    /// Sees to it that the active segment can take the batches, and that a checkpoint names it.
-    pub(super) fn prepare_segment(&mut self, first: &Header, len: usize) -> Result<(), LogError> {
+    /// Sees to it that the active segment can take the batch, and that a checkpoint names it.
+    pub(super) fn prepare_segment(&mut self, first: &Header) -> Result<(), LogError> {
         let contents = self.log.contents();
         contents.check_writes()?;
-        let (must_roll, must_sync) = (self.must_roll(&contents, first, len), contents.must_sync());
+        let (must_roll, must_sync) = (self.must_roll(&contents, first), contents.must_sync());
         drop(contents);
         match (must_roll, must_sync) {
             (true, _) => self.roll(first.base_offset, |_| ()),
@@ -86,28 +76,10 @@ impl Writer {
         }
     }
 
-    fn must_roll(&self, contents: &Contents, first: &Header, len: usize) -> bool {
+    fn must_roll(&self, contents: &Contents, first: &Header) -> bool {
         let active = &contents.summary.active;
-        (active.size > 0 && active.size + len > self.log.settings.segment_bytes)
+        (active.size > 0 && active.size + first.size > self.log.settings.segment_bytes)
             || !fits(active.base_offset, first)
-    }
-
-    pub(super) fn reserve(&mut self, needed: usize, headroom: u64) -> Result<(), LogError> {
-        let file = &mut self.tip.file;
-        if file.room() >= needed {
-            return Ok(());
-        }
-        let path = file.path().to_owned();
-        let spare =
-            disk::free_bytes(&path).context("measure the disk of", &path)?.saturating_sub(headroom);
-        if ((needed - file.room()) as u64) > spare {
-            return Err(LogError::DiskFull(path));
-        }
-        // Near the end of the disk, leave the other partitions their share.
-        let size = file.frozen().len();
-        let step = (size / 4).clamp(RESERVE_STEP_MIN, RESERVE_STEP_MAX).min((spare / 64) as usize);
-        let step = step.min(self.log.settings.segment_bytes.saturating_sub(size + needed));
-        file.reserve(needed + step).context("grow", &path)
     }
 
     /// Says where the copy starts or, if the source has deleted what would come next, where it goes
@@ -135,10 +107,6 @@ impl Writer {
     /// change `with` it is made in the same checkpoint.
     fn roll(&mut self, base_offset: i64, with: impl FnOnce(&mut Contents)) -> Result<(), LogError> {
         let log = Arc::clone(&self.log);
-        self.trim()?;
-        let sealed_path = self.tip.file.path().to_owned();
-        let synced = File::open(&sealed_path).context("open", &sealed_path)?.sync_data();
-        synced.map_err(|cause| log.lose_writes(&sealed_path, cause))?;
         log.sync(Thoroughness::Complete)?;
         self.evict_sealed();
 
@@ -165,13 +133,6 @@ impl Writer {
             index::remove_segment(&log.directory, old.base_offset)?;
         }
         Ok(())
-    }
-
-    /// Gives back the reserved space, so that the segment ends with its last batch as Kafka's tools
-    /// expect. It waits for the disk.
-    pub fn trim(&mut self) -> Result<(), LogError> {
-        let trimmed = self.tip.file.trim();
-        trimmed.context("trim", self.tip.file.path())
     }
 }
 

@@ -32,6 +32,7 @@ pub struct PartitionTail {
 
 /// A part of a response.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are Kafka's")]
 pub enum Event {
     /// The first event.
     Start { throttle_ms: i32, error_code: i16, session_id: i32 },

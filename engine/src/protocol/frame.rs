@@ -19,7 +19,7 @@ impl Malformed {
     }
 }
 
-/// What a peer speaks, if its first bytes give it away. None of these is a size that we accept.
+/// What a peer speaks, if its first bytes give it away. As a size, each is over 300 MiB.
 pub fn foreign_protocol(start: &[u8]) -> Option<&'static str> {
     match start {
         [0x15 | 0x16, 0x03, ..] => Some("TLS"),

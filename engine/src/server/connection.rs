@@ -10,7 +10,7 @@ use kafka_protocol::messages::{
     OffsetForLeaderEpochRequest, ProduceRequest, RequestHeader,
 };
 use kafka_protocol::protocol::{Decodable, Request};
-use kmirror_io::Stream;
+use kmirror_io::{Closer, Stream};
 
 use super::{
     AdminRequest, Endpoint, api_versions, fetch, list_offsets, metadata, offset_for_leader_epoch,
@@ -51,11 +51,11 @@ pub(super) async fn serve(endpoint: Rc<Endpoint>, socket: TcpStream) {
     else {
         return;
     };
-    let mut reader = fetch::Reader::default();
+    let (mut reader, client) = (fetch::Reader::default(), stream.closer());
     let end = loop {
         let exchange = async {
             let request = read_request(&mut stream).await?;
-            Ok(stream.send(respond(&endpoint, &mut reader, request).await?).await?)
+            Ok(stream.send(respond(&endpoint, &client, &mut reader, request).await?).await?)
         };
         if let Err(end) = exchange.await {
             break end;
@@ -122,6 +122,7 @@ impl Raw {
 
 async fn respond(
     endpoint: &Endpoint,
+    client: &Closer,
     reader: &mut fetch::Reader,
     raw: Raw,
 ) -> Result<Vec<Bytes>, End> {
@@ -135,7 +136,7 @@ async fn respond(
             Err(End::Refused(format!("API {key}, version {version}, is not served")))
         }
         FetchRequest::KEY => {
-            let response = reader.fetch(endpoint, raw.decode()?, version).await;
+            let response = reader.fetch(endpoint, client, raw.decode()?, version).await;
             Ok(encode_fetch_response(correlation_id, &response, version))
         }
         MetadataRequest::KEY => {

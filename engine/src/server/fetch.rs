@@ -12,6 +12,7 @@ use kafka_protocol::messages::fetch_response::{
     AbortedTransaction, EpochEndOffset, FetchableTopicResponse, PartitionData,
 };
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
+use kmirror_io::Closer;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -23,8 +24,8 @@ use crate::protocol::FETCH_TOPIC_IDS;
 
 /// Kafka's default `fetch.max.bytes`.
 const RESPONSE_BYTES_MAX: usize = 55 << 20;
-/// A client that has gone is noticed only when its wait is over.
-const WAIT_MAX: Duration = Duration::from_secs(300);
+/// During a long wait, this is how often it is checked that the client is still there.
+const HANG_UP_CHECK: Duration = Duration::from_secs(1);
 
 /// What one connection keeps between fetches.
 #[derive(Default)]
@@ -53,6 +54,7 @@ impl Reader {
     pub(super) async fn fetch(
         &mut self,
         endpoint: &Endpoint,
+        client: &Closer,
         request: FetchRequest,
         version: i16,
     ) -> FetchResponse {
@@ -61,8 +63,8 @@ impl Reader {
                 .with_error_code(ResponseError::FetchSessionIdNotFound.code());
         }
         self.fetch_count += 1;
-        let deadline =
-            Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64).min(WAIT_MAX);
+        let mut deadline =
+            Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64);
         let request = Arc::new(request);
         loop {
             let catalog = endpoint.catalog();
@@ -89,7 +91,11 @@ impl Reader {
                 return pass.response;
             }
             drop(pass);
-            let _ = tokio::time::timeout_at(deadline, self.appended.notified()).await;
+            let pause = deadline.min(Instant::now() + HANG_UP_CHECK);
+            let woken = tokio::time::timeout_at(pause, self.appended.notified()).await.is_ok();
+            if !woken && pause < deadline && client.is_closed() {
+                deadline = pause;
+            }
         }
     }
 

@@ -96,10 +96,6 @@ pub fn read_batches(directory: &Path) -> Vec<Batch> {
         let mut rest = &contents[..];
         while rest.len() >= PREFIX_BYTES {
             let length = (&rest[size_of::<i64>()..]).get_u32() as usize;
-            // A running node marks the end of its log with a length of zero.
-            if length == 0 {
-                break;
-            }
             let split = rest.split_at_checked(PREFIX_BYTES + length);
             let (batch, after) = split.unwrap_or_else(|| panic!("{} is torn", path.display()));
             batches.push(Batch::parse(batch));

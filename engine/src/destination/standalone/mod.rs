@@ -132,10 +132,7 @@ impl Standalone {
     pub fn close(&self) -> Result<(), LogError> {
         let mut logs = self.catalog().logs();
         logs.push(Arc::clone(&self.topics.log));
-        let mut errors: Vec<_> =
-            logs.iter().filter_map(|log| log.blocking_writer().trim().err()).collect();
-        errors.extend(log::sync(&logs, Thoroughness::Complete));
-        errors.into_iter().next().map_or(Ok(()), Err)
+        log::sync(&logs, Thoroughness::Complete).into_iter().next().map_or(Ok(()), Err)
     }
 }
 
