@@ -28,7 +28,7 @@ pub use client::{AdminClient, AdminError, Cause, ClientError};
 pub use config::{Address, ConfigError, NodeConfig, Pattern, Properties};
 pub use node::{Node, NodeError};
 pub use protocol::admin;
-pub use state::{LostRange, PartitionState, Seed};
+pub use state::{AbortedTransaction, LostRange, PartitionState, Seed, StartFrom};
 
 /// What the benchmarks measure. It is not a stable API.
 #[cfg(feature = "internals")]

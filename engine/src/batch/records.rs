@@ -27,6 +27,21 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     /// The value, or `None` for a tombstone.
     pub value: Option<&'a [u8]>,
+    header_count: usize,
+    headers: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    /// The keys of its headers.
+    pub fn header_keys(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let mut rest = self.headers;
+        (0..self.header_count).map_while(move |_| header_key(&mut rest))
+    }
+}
+
+fn header_key<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let key = nullable_bytes(rest)??;
+    nullable_bytes(rest).map(|_| key)
 }
 
 /// The decompressed records of one batch.
@@ -67,12 +82,16 @@ fn decode<'a>(header: &Header, rest: &mut &'a [u8]) -> Option<Record<'a>> {
     let mut body = nullable_bytes(rest)??;
     let _attributes = body.try_get_u8().ok()?;
     let created = header.base_timestamp.wrapping_add(varint(&mut body)?);
-    Some(Record {
+    let record = Record {
         timestamp: if header.has_log_append_time() { header.max_timestamp } else { created },
         offset: header.base_offset.checked_add(varint(&mut body)?)?,
         key: nullable_bytes(&mut body)?,
         value: nullable_bytes(&mut body)?,
-    })
+        header_count: varint(&mut body)?.try_into().ok()?,
+        headers: body,
+    };
+    (0..record.header_count).try_for_each(|_| header_key(&mut body).map(drop))?;
+    body.is_empty().then_some(record)
 }
 
 fn nullable_bytes<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
+use kafka_protocol::protocol::Request;
+
 use super::{ClientError, ClientSettings, Connection};
 use crate::config::Address;
 use crate::protocol::admin::{AdminCall, Json, Refusal, to_json};
 use crate::protocol::frame::Malformed;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
+/// A promotion lasts as long as its caller allows.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 /// Why an admin call gave no result.
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +38,12 @@ impl AdminClient {
         Ok(Self(Connection::open(address, &settings).await?))
     }
 
-    /// Makes one call.
+    /// Sends one of Kafka's own requests, at the highest version that both sides have.
+    pub async fn request<R: Request>(&mut self, request: &R) -> Result<R::Response, AdminError> {
+        Ok(self.0.call(request).await?)
+    }
+
+    /// Makes one call. It waits for as long as the node works on it.
     pub async fn call<C: AdminCall>(&mut self, call: &C) -> Result<C::Response, AdminError> {
         Ok(self.0.call_admin(call).await??)
     }

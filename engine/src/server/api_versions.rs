@@ -26,7 +26,10 @@ const SERVED: &[(i16, VersionRange)] = &[
 ];
 
 fn served() -> impl Iterator<Item = (i16, VersionRange)> {
-    SERVED.iter().copied().chain(admin::KEYS.map(|key| (key, VersionRange { min: 0, max: 0 })))
+    SERVED
+        .iter()
+        .copied()
+        .chain(admin::KEYS.iter().map(|&key| (key, VersionRange { min: 0, max: 0 })))
 }
 
 pub(super) fn serves(key: i16, version: i16) -> bool {

@@ -8,7 +8,7 @@ mod records;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use partition::{LostRange, PartitionRecord, PartitionState};
+pub use partition::{AbortedTransaction, LostRange, PartitionRecord, PartitionState, StartFrom};
 pub use records::{Change, MirrorRecord, PartitionKey, Seed, Subscription, TopicRecord};
 
 use crate::id::TopicPartition;

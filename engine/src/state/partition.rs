@@ -15,8 +15,16 @@ pub enum PartitionState {
     /// There is no record of it.
     #[default]
     Unknown,
+    /// Its log is being made ready, and cut if it has to be.
+    Preparing,
     /// It is being copied, or retried after an error that can pass.
     Mirroring,
+    /// An operator has paused it.
+    Paused,
+    /// It is being failed over.
+    Stopping,
+    /// It has been failed over, and takes writes.
+    Stopped,
     /// It needs an operator. Its data is kept.
     Failed,
 }
@@ -25,6 +33,29 @@ impl fmt::Display for PartitionState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_uppercase())
     }
+}
+
+/// Where a new copy starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum StartFrom {
+    /// At the source's log start.
+    #[default]
+    Earliest,
+    /// At the source's log end.
+    Latest,
+    /// At the first record with this timestamp or a later one, in milliseconds since 1970.
+    Time(u64),
+}
+
+/// A transaction that a failover has aborted. The source may have committed it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AbortedTransaction {
+    /// The producer's ID on the source.
+    pub producer_id: i64,
+    /// The offset of its first record in the partition.
+    pub first_offset: i64,
 }
 
 /// Offsets that the source deleted before they were copied.

@@ -3,21 +3,18 @@
 //! They travel on the Kafka listener, in a Kafka frame whose body is JSON. Kafka has assigned them
 //! no API keys, so they use a private range.
 
+mod calls;
+
 use std::marker::PhantomData;
-use std::ops::RangeInclusive;
 
 use bytes::Bytes;
+pub use calls::*;
 use kafka_protocol::protocol::buf::{ByteBuf, ByteBufMut};
 use kafka_protocol::protocol::{
     Decodable, Encodable, HeaderVersion, Message, Request, VersionRange,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use crate::state::{LostRange, PartitionState};
-
-/// The API keys of the admin calls.
-pub(crate) const KEYS: RangeInclusive<i16> = 12_790..=DescribeMirrors::KEY;
 
 /// A request to a node's coordinator.
 pub trait AdminCall: Serialize + DeserializeOwned {
@@ -31,49 +28,6 @@ pub trait AdminCall: Serialize + DeserializeOwned {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{0}")]
 pub struct Refusal(pub String);
-
-/// Reports on every mirrored partition.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct DescribeMirrors {
-    /// Only this mirror.
-    pub mirror: Option<String>,
-}
-
-impl AdminCall for DescribeMirrors {
-    const KEY: i16 = 12_790;
-    type Response = Vec<Description>;
-}
-
-/// One partition of a mirror, or a problem of the mirror that no partition shows. What is unknown is
-/// `None`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Description {
-    /// The mirror's name.
-    pub mirror: String,
-    /// The topic's name.
-    pub topic: Option<String>,
-    /// The partition's number.
-    pub partition: Option<i32>,
-    /// The source's high watermark.
-    pub source_offset: Option<i64>,
-    /// The end of the copy.
-    pub destination_offset: Option<i64>,
-    /// How many offsets the copy lacks.
-    pub lag: Option<i64>,
-    /// Where the partition is in the life of a mirror.
-    pub state: PartitionState,
-    /// What keeps it from being copied.
-    pub error_message: Option<String>,
-    /// Why it lags, when that is not an error.
-    pub note: Option<String>,
-    /// Offsets that the source deleted before they were copied.
-    pub lost_ranges: Vec<LostRange>,
-    /// The copy has everything that the source had this long ago.
-    pub recovery_point_age_ms: Option<u64>,
-    /// How long ago the source last answered for the partition.
-    pub last_contact_age_ms: Option<u64>,
-}
 
 /// The body of a request or response.
 pub(crate) struct Json<T> {

@@ -1,0 +1,290 @@
+//! What can be asked of a node, and what it answers.
+
+use serde::{Deserialize, Serialize};
+
+use super::AdminCall;
+use crate::config::{Pattern, Properties};
+use crate::state::{AbortedTransaction, LostRange, PartitionState, StartFrom};
+
+/// Gives each call its key and its response, in the order of the keys.
+macro_rules! calls {
+    ($($key:literal $call:ident -> $response:ty;)*) => {
+        $(impl AdminCall for $call {
+            const KEY: i16 = $key;
+            type Response = $response;
+        })*
+
+        /// The API keys of the admin calls.
+        pub(crate) const KEYS: &[i16] = &[$($key),*];
+    };
+}
+
+calls! {
+    12_790 DescribeMirrors -> Vec<Description>;
+    12_791 ListMirrors -> Vec<Listing>;
+    12_792 CreateMirror -> Outcome;
+    12_793 AlterMirror -> Outcome;
+    12_794 DeleteMirror -> Outcome;
+    12_795 AddTopicsToMirror -> Outcome;
+    12_796 RemoveTopicsFromMirror -> Outcome;
+    12_797 PauseMirror -> Outcome;
+    12_798 RecoverMirror -> Outcome;
+    12_799 LastMirroredOffsets -> Vec<TopicLineage>;
+}
+
+/// Reports on every mirrored partition.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DescribeMirrors {
+    /// Only this mirror.
+    pub mirror: Option<String>,
+}
+
+/// One partition of a mirror, or a problem of the mirror that no partition shows. What is unknown is
+/// `None`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Description {
+    /// The mirror's name.
+    pub mirror: String,
+    /// The topic's name.
+    pub topic: Option<String>,
+    /// The partition's number.
+    pub partition: Option<i32>,
+    /// The source's high watermark.
+    pub source_offset: Option<i64>,
+    /// The end of the copy.
+    pub destination_offset: Option<i64>,
+    /// How many offsets the copy lacks.
+    pub lag: Option<i64>,
+    /// Where the partition is in the life of a mirror.
+    pub state: PartitionState,
+    /// What keeps it from being copied.
+    pub error_message: Option<String>,
+    /// What an operator should know, and is not an error.
+    pub note: Option<String>,
+    /// Offsets that the source deleted before they were copied.
+    pub lost_ranges: Vec<LostRange>,
+    /// The copy has everything that the source had this long ago.
+    pub recovery_point_age_ms: Option<u64>,
+    /// How long ago the source last answered for the partition.
+    pub last_contact_age_ms: Option<u64>,
+    /// After a failover, the offset that follows the last mirrored record.
+    pub last_mirrored_offset: Option<i64>,
+}
+
+/// Lists the mirrors.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ListMirrors {}
+
+/// One mirror.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listing {
+    /// Its name.
+    pub mirror: String,
+    /// How many topics belong to it, those that are failed over included.
+    pub topics: usize,
+    /// Unknown until the source has answered.
+    pub source_cluster_id: Option<String>,
+    /// Its `bootstrap.servers`.
+    pub source_bootstrap: String,
+}
+
+/// Creates a mirror that has no topics yet.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CreateMirror {
+    /// Its name.
+    pub mirror: String,
+    /// Its settings.
+    pub config: Properties,
+    /// Only say what would happen.
+    pub dry_run: bool,
+}
+
+/// Changes a mirror's settings while it runs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AlterMirror {
+    /// The mirror. Without one, the settings are the node's own.
+    pub mirror: Option<String>,
+    /// Keys to set.
+    pub set: Properties,
+    /// Keys to put back to their defaults.
+    pub delete: Vec<String>,
+    /// Only say what would happen.
+    pub dry_run: bool,
+}
+
+/// Forgets a mirror whose topics are all stopped. Their data and last mirrored offsets stay.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeleteMirror {
+    /// The mirror.
+    pub mirror: String,
+    /// Only say what would happen.
+    pub dry_run: bool,
+}
+
+/// Mirrors the source's topics that match, now and whenever it gets more. This is also failback.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AddTopicsToMirror {
+    /// The mirror.
+    pub mirror: String,
+    /// The topics.
+    pub topics: Pattern,
+    /// Topics to leave out.
+    pub exclude: Option<Pattern>,
+    /// Where the copies start, of the topics that exist now.
+    pub from: StartFrom,
+    /// Allows local records to be cut. They are saved first.
+    pub truncate: bool,
+    /// Only say what would happen.
+    pub dry_run: bool,
+}
+
+/// Stops mirroring topics and opens them for writes. It returns when they take writes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RemoveTopicsFromMirror {
+    /// The mirror.
+    pub mirror: String,
+    /// Without a pattern, all its topics, and the mirror looks for no new ones.
+    pub topics: Option<Pattern>,
+    /// Makes this a promotion. Without it, it is a failover, which needs no source.
+    pub promote: Option<Promotion>,
+    /// Commits the group offsets last read, even where they are ahead of the copy of other topics.
+    pub latest_offsets: bool,
+    /// Only say what would happen.
+    pub dry_run: bool,
+}
+
+/// The conditions of a failover that loses nothing.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Promotion {
+    /// For how long the source must have taken no writes.
+    pub quiet_period_ms: u64,
+    /// After how long to give up, with nothing changed.
+    pub timeout_ms: u64,
+}
+
+/// Pauses or resumes the copying. Paused topics stay read-only.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PauseMirror {
+    /// The mirror.
+    pub mirror: String,
+    /// Without a pattern, all its topics and those that it finds later.
+    pub topics: Option<Pattern>,
+    /// False resumes.
+    pub paused: bool,
+    /// Only say what would happen.
+    pub dry_run: bool,
+}
+
+/// Starts failed partitions again.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RecoverMirror {
+    /// The mirror.
+    pub mirror: String,
+    /// Without a pattern, all its topics.
+    pub topics: Option<Pattern>,
+    /// Allows local records to be cut. They are saved first.
+    pub truncate: bool,
+    /// Only say what would happen.
+    pub dry_run: bool,
+}
+
+/// What a call has done or, in a dry run, would do.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Outcome {
+    /// Whether nothing was changed.
+    pub dry_run: bool,
+    /// The partitions that the call concerns.
+    pub partitions: Vec<PartitionOutcome>,
+    /// What an operator should know besides.
+    pub notes: Vec<String>,
+}
+
+/// What a call does to one partition. What is unknown or does not apply is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PartitionOutcome {
+    /// The topic's name.
+    pub topic: String,
+    /// The partition's number.
+    pub partition: i32,
+    /// Its state afterwards.
+    pub state: PartitionState,
+    /// Why it has not reached the state that was asked for. The node keeps trying.
+    pub error_message: Option<String>,
+    /// The local records that are cut.
+    pub cut: Option<Cut>,
+    /// At failover, the offset that follows the last mirrored record.
+    pub last_mirrored_offset: Option<i64>,
+    /// At failover, how many offsets are known to be missing. The source may have had more.
+    pub known_lag: Option<i64>,
+    /// At failover, how old the knowledge behind `known_lag` is.
+    pub last_contact_age_ms: Option<u64>,
+    /// At failover, the transactions whose marker had not been copied.
+    pub aborted_transactions: Vec<AbortedTransaction>,
+}
+
+/// The end of a log that is cut off.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cut {
+    /// The first offset that is cut.
+    pub offset: i64,
+    /// How many records that is.
+    pub records: u64,
+    /// Whether `records` is only an upper bound, since there are too many to count.
+    pub estimated: bool,
+    /// Their size.
+    pub bytes: u64,
+    /// The directory on the node in which they are saved, as `.log` files.
+    pub saved_in: String,
+}
+
+/// Asks what a node's topics have been mirrored from, and up to where.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LastMirroredOffsets {
+    /// The topics' names.
+    pub topics: Vec<String>,
+}
+
+/// Where one topic's records have come from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TopicLineage {
+    /// The topic's name.
+    pub topic: String,
+    /// The IDs of the clusters that it is still a mirror of, nearest first.
+    pub upstream: Vec<String>,
+    /// The last failover of each partition from each cluster.
+    pub offsets: Vec<LastMirroredOffset>,
+}
+
+/// Up to `offset`, a partition is a copy of the same partition in another cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LastMirroredOffset {
+    /// The partition's number.
+    pub partition: i32,
+    /// The other cluster.
+    pub source_cluster_id: String,
+    /// The topic's ID there.
+    pub source_topic_id: Option<String>,
+    /// The offset that follows the last mirrored record.
+    pub offset: i64,
+    /// That record's leader epoch in the other cluster.
+    pub source_epoch: Option<i32>,
+    /// That record's leader epoch on this node.
+    pub leader_epoch: Option<i32>,
+    /// Counts the failovers between the two, so that the later one is known without a clock.
+    pub failover: u32,
+}
