@@ -19,7 +19,9 @@ mod client;
 mod log;
 
 mod batch;
+mod clock;
 mod config;
+mod crash;
 mod id;
 mod protocol;
 mod state;

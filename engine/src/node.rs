@@ -10,10 +10,11 @@ use kmirror_io::{Backend, Cores, Pool, spawn_shard};
 use tokio::sync::oneshot;
 
 use crate::config::{Address, ConfigError, MirrorConfig, NodeConfig};
-use crate::coordinator::{Coordinator, Inputs};
+use crate::coordinator::{self, Inputs, Surroundings};
 use crate::destination::{Destination, Standalone};
 use crate::fetcher::{self, Command, Report};
 use crate::log::{DataDirectory, DirectoryError, LogError};
+use crate::protocol::admin::Refusal;
 use crate::server::{self, Endpoint};
 use crate::state::{Seed, State};
 
@@ -32,6 +33,8 @@ enum Failure {
     Directory(#[from] DirectoryError),
     #[error(transparent)]
     Log(#[from] LogError),
+    #[error(transparent)]
+    Seed(#[from] Refusal),
     #[error("cannot listen on {address}: {cause}; choose another address")]
     Listen { address: Address, cause: io::Error },
     #[error(
@@ -167,16 +170,15 @@ impl Parts {
             let listener = tokio::net::TcpListener::from_std(listener).map_err(Failure::Threads)?;
             let inputs = self.start_shards(&mut shards).map_err(Failure::Threads)?;
             let commands = shards.iter().map(|shard| shard.commands.clone()).collect();
-            let mut coordinator = Coordinator::new(
-                self.config.node_id,
-                self.config.metadata_refresh,
-                self.standalone.clone(),
-                state,
-                commands,
-            );
-            if let Some(seed) = seed {
-                coordinator.seed(seed).await?;
-            }
+            let (node_id, refresh_interval) = (self.config.node_id, self.config.metadata_refresh);
+            let around = Surroundings {
+                node_id,
+                refresh_interval,
+                pool: self.pool.clone(),
+                shards: commands,
+            };
+            let coordinator =
+                coordinator::start(around, self.standalone.clone(), state, seed).await?;
             tracing::info!(
                 "listening on {} ({} shards on {})",
                 self.address,

@@ -1,7 +1,7 @@
 //! Calls that wait for the disk. Make them on a [`Pool`](crate::Pool), never on a shard.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -24,13 +24,20 @@ pub fn sync_file_system(path: &Path) -> io::Result<()> {
 }
 
 /// Replaces a file durably. A crash leaves the old contents or the new.
-pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+pub fn replace(path: &Path, mut contents: impl Read) -> io::Result<()> {
     let temporary = path.with_added_extension("tmp");
     let mut file = File::create(&temporary)?;
-    file.write_all(contents)?;
-    file.sync_data()?;
+    let written = io::copy(&mut contents, &mut file).and_then(|_| file.sync_data());
+    // On a full disk, the part that was written would keep it full.
+    written.inspect_err(|_| _ = fs::remove_file(&temporary))?;
     fs::rename(&temporary, path)?;
     path.parent().map_or(Ok(()), sync)
+}
+
+/// Makes a file of `len` bytes whose blocks are allocated.
+pub fn allocate(path: &Path, len: u64) -> io::Result<()> {
+    let file = File::options().append(true).create(true).open(path)?;
+    Ok(rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, len)?)
 }
 
 /// Starts writing a range to the disk, and does not wait.

@@ -73,6 +73,11 @@ impl<R> Reply<R> {
     pub fn send(self, reply: R) {
         let _ = self.0.send(reply);
     }
+
+    /// Waits until the asker has given up.
+    pub async fn abandoned(&mut self) {
+        self.0.closed().await;
+    }
 }
 
 /// The receiving side.

@@ -10,7 +10,7 @@ use std::io;
 use std::ops::{Deref, Range};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
@@ -37,6 +37,11 @@ impl Frozen {
         }
         let map = MmapOptions::new().len(len).map_raw_read_only(&file)?;
         Ok(Self { map: Some(Arc::new(map)), len })
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    pub fn prefix(self, len: usize) -> Self {
+        Self { len: self.len.min(len), ..self }
     }
 
     /// A range that keeps the map alive, to be sent without a copy.
@@ -109,6 +114,8 @@ impl AsRef<[u8]> for Frozen {
 pub struct Appender {
     path: PathBuf,
     frozen: Frozen,
+    /// Earlier maps, which readers may still have.
+    retired: Vec<Weak<MmapRaw>>,
 }
 
 impl Appender {
@@ -125,7 +132,7 @@ impl Appender {
         } else if size > len as u64 {
             file.set_len(len as u64)?;
         }
-        let mut appender = Self { path, frozen: Frozen::default() };
+        let mut appender = Self { path, frozen: Frozen::default(), retired: Vec::new() };
         appender.cover(len)?;
         appender.frozen.len = len;
         Ok(appender)
@@ -139,6 +146,12 @@ impl Appender {
     /// What has been written so far.
     pub fn frozen(&self) -> &Frozen {
         &self.frozen
+    }
+
+    /// Whether some copy of [`Appender::frozen`] is alive.
+    pub fn is_shared(&self) -> bool {
+        self.frozen.map.as_ref().is_some_and(|map| Arc::strong_count(map) > 1)
+            || self.retired.iter().any(|map| map.strong_count() > 0)
     }
 
     /// Writes `bytes` to the page cache, all or none.
@@ -199,6 +212,7 @@ impl Appender {
         if self.frozen.map.as_ref().map_or(0, |map| map.len()) < size {
             let len = size.saturating_mul(8).min(size + (1 << 30)).max(1 << 16);
             // Readers keep the old map, which shows the same pages.
+            self.retired.extend(self.frozen.map.as_ref().map(Arc::downgrade));
             self.frozen.map = Some(Arc::new(
                 MmapOptions::new().len(len).map_raw_read_only(&File::open(&self.path)?)?,
             ));

@@ -122,11 +122,21 @@ impl Closer {
         self.with_descriptor(|socket| rustix::net::shutdown(socket, rustix::net::Shutdown::Both));
     }
 
-    /// Whether either side has closed the connection. It reads nothing and does not wait.
-    pub fn is_closed(&self) -> bool {
+    /// Waits until either side has closed the connection, which takes up to a second to be noticed.
+    /// It reads nothing. Cancel safe.
+    pub async fn closed(&self) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            if self.is_ready(PollFlags::RDHUP) {
+                return;
+            }
+        }
+    }
+
+    pub(crate) fn is_ready(&self, event: PollFlags) -> bool {
         let probe = |socket: BorrowedFd<'_>| {
-            let mut polled = [PollFd::new(&socket, PollFlags::RDHUP)];
-            rustix::event::poll(&mut polled, Some(&Timespec::default())) == Ok(1)
+            rustix::event::poll(&mut [PollFd::new(&socket, event)], Some(&Timespec::default()))
+                == Ok(1)
         };
         self.with_descriptor(probe).unwrap_or(true)
     }

@@ -94,6 +94,11 @@ impl Stream {
         &mut self.buffer[self.unread.clone()]
     }
 
+    /// Whether the peer has sent something, or closed the connection. It does not wait.
+    pub fn has_input(&self) -> bool {
+        !self.unread.is_empty() || self.closer().is_ready(rustix::event::PollFlags::IN)
+    }
+
     /// Drops the first `len` buffered bytes.
     pub fn consume(&mut self, len: usize) {
         assert!(len <= self.unread.len());

@@ -10,6 +10,20 @@ pub fn build(timestamp: i64, entries: impl IntoIterator<Item = (Bytes, Option<By
     encode(&records(0, timestamp, entries))
 }
 
+/// The marker that aborts a producer's open transaction.
+pub fn abort_marker(timestamp: i64, producer_id: i64, producer_epoch: i16) -> Vec<u8> {
+    // The key is version 0 and type 0. The value is version 0 and coordinator epoch 0.
+    let entry = (Bytes::from_static(&[0; 4]), Some(Bytes::from_static(&[0; 6])));
+    let marker = |record| Record {
+        transactional: true,
+        control: true,
+        producer_id,
+        producer_epoch,
+        ..record
+    };
+    encode(&records(0, timestamp, [entry]).into_iter().map(marker).collect::<Vec<_>>())
+}
+
 pub(super) fn records(
     base_offset: i64,
     timestamp: i64,

@@ -8,8 +8,9 @@ mod crc;
 mod marker;
 mod producer_id;
 pub mod records;
+pub mod validate;
 
-pub use build::build;
+pub use build::{abort_marker, build};
 pub use marker::Outcome;
 pub use producer_id::ProducerIdMap;
 

@@ -29,13 +29,18 @@ impl ProducerIdMap {
         Ok(())
     }
 
+    /// The ID that a transactional producer has on the other side.
+    pub fn map_transactional(&self, id: i64) -> i64 {
+        id ^ self.tag
+    }
+
     /// The ID that a source batch has on the destination.
     pub fn map(&self, header: &Header) -> i64 {
         match header.producer_id {
             id if id < 0 => id,
             // Kafka ignores the transactions of negative IDs, and would show aborted records. XOR is
             // its own inverse, so at failback a marker closes the original transaction.
-            id if header.is_transactional() || header.is_control() => id ^ self.tag,
+            id if header.is_transactional() || header.is_control() => self.map_transactional(id),
             // KIP-1279.
             id => (-2i64).saturating_sub(id),
         }

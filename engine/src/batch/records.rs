@@ -53,14 +53,19 @@ pub struct Records<'a> {
 impl<'a> Records<'a> {
     /// Decompresses `batch`, if it is compressed.
     pub fn of(batch: Batch<'a>) -> Result<Self, BatchError> {
+        Self::within(batch, DECOMPRESSED_SIZE_MAX)
+    }
+
+    /// As [`Records::of`], but it fails if that gives more than `limit` bytes.
+    pub fn within(batch: Batch<'a>, limit: usize) -> Result<Self, BatchError> {
         let stored = &batch.bytes[HEADER_SIZE..];
         let decompressed = match batch.header.attributes & CODEC_MASK {
             _ if stored.is_empty() => Ok(Cow::Borrowed(stored)),
             0 => Ok(Cow::Borrowed(stored)),
-            1 => read_all(flate2::bufread::MultiGzDecoder::new(stored)),
-            2 => read_snappy(stored),
-            3 => read_all(lz4_flex::frame::FrameDecoder::new(stored)),
-            4 => zstd::Decoder::with_buffer(stored).and_then(read_all),
+            1 => read_all(flate2::bufread::MultiGzDecoder::new(stored), limit),
+            2 => read_snappy(stored, limit),
+            3 => read_all(lz4_flex::frame::FrameDecoder::new(stored), limit),
+            4 => zstd::Decoder::with_buffer(stored).and_then(|decoder| read_all(decoder, limit)),
             _ => return Err(BatchError::Invalid("codec")),
         };
         let bytes = decompressed.map_err(|error| BatchError::Compression(error.to_string()))?;
@@ -114,29 +119,26 @@ fn varint(rest: &mut &[u8]) -> Option<i64> {
     None
 }
 
-fn check_size(size: usize) -> io::Result<()> {
-    if size > DECOMPRESSED_SIZE_MAX {
-        return Err(io::Error::other(format!(
-            "they take more than {} MiB",
-            DECOMPRESSED_SIZE_MAX >> 20
-        )));
+fn check_size(size: usize, limit: usize) -> io::Result<()> {
+    if size > limit {
+        return Err(io::Error::other(format!("they take more than {} MiB", limit >> 20)));
     }
     Ok(())
 }
 
-fn read_all(decoder: impl Read) -> io::Result<Cow<'static, [u8]>> {
+fn read_all(decoder: impl Read, limit: usize) -> io::Result<Cow<'static, [u8]>> {
     let mut output = Vec::new();
-    check_size(decoder.take(DECOMPRESSED_SIZE_MAX as u64 + 1).read_to_end(&mut output)?)?;
+    check_size(decoder.take(limit as u64 + 1).read_to_end(&mut output)?, limit)?;
     Ok(output.into())
 }
 
 /// Java clients write snappy-java's blocks, and librdkafka writes one bare block.
-fn read_snappy(stored: &[u8]) -> io::Result<Cow<'static, [u8]>> {
+fn read_snappy(stored: &[u8], limit: usize) -> io::Result<Cow<'static, [u8]>> {
     let mut output = Vec::new();
     let mut append = |block: &[u8]| {
         let start = output.len();
         let end = start + snap::raw::decompress_len(block)?;
-        check_size(end)?;
+        check_size(end, limit)?;
         output.resize(end, 0);
         io::Result::Ok(snap::raw::Decoder::new().decompress(block, &mut output[start..])?)
     };

@@ -33,6 +33,13 @@ pub struct TopicView {
     pub leaders: Vec<Option<Leader>>,
 }
 
+impl TopicView {
+    /// Whether the topic is there, with its partitions.
+    pub fn exists(&self) -> bool {
+        self.error.is_none() && !self.leaders.is_empty()
+    }
+}
+
 /// One answer to Metadata.
 #[derive(Clone, Debug)]
 pub struct ClusterView {
@@ -121,6 +128,11 @@ impl Cluster {
     /// `bootstrap` must not be empty.
     pub fn new(bootstrap: Vec<Address>, settings: ClientSettings) -> Self {
         Self { bootstrap, settings, brokers: Vec::new(), turn: 0, connection: None }
+    }
+
+    /// A connection to one broker.
+    pub async fn connect(&self, address: &Address) -> Result<Connection, ClientError> {
+        Connection::open(address, &self.settings).await
     }
 
     /// Runs `exchange` on a connection to any broker. If none answers, the first failure is returned.

@@ -58,6 +58,9 @@ pub enum Cause {
     /// The peer refused the whole request.
     #[error("the server answered {}", error_name(*.0))]
     Code(ResponseError),
+    /// A kmirror node has refused an admin call.
+    #[error("the node refused: {}", .0.escape_debug())]
+    Declined(String),
     /// The address leads somewhere else than before.
     #[error("the broker belongs to cluster {found:?}, not to {expected:?}; check the address")]
     OtherCluster {

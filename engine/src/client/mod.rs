@@ -6,7 +6,7 @@ mod connection;
 mod error;
 
 pub use admin::{AdminClient, AdminError};
-pub use cluster::{Cluster, ClusterView, Leader, explain};
+pub use cluster::{Cluster, ClusterView, Leader, TopicView, explain};
 pub use connection::{ClientSettings, Connection};
 pub use error::{Cause, ClientError};
 

@@ -142,7 +142,10 @@ impl<'a> Reader<'a> {
 
     /// The entries that were read.
     pub(super) fn used(&self) -> Properties {
-        self.properties.iter().filter(|(key, _)| self.known.contains(key)).collect()
+        self.properties
+            .iter()
+            .filter(|(key, value)| self.known.contains(key) && !value.is_empty())
+            .collect()
     }
 
     /// A warning for each key that was not read and is not `ignored`.

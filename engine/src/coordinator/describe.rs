@@ -1,123 +1,199 @@
-//! Puts together what the state, the logs and the shards say about each partition.
+//! The calls that only report: what the state, the logs and the shards say.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Coordinator;
 use super::source::Watched;
-use crate::destination::Destination;
+use crate::clock;
+use crate::destination::{Catalog, Destination};
 use crate::fetcher::Status;
 use crate::id::TopicPartition;
-use crate::log::{Log, LogError};
-use crate::protocol::admin::{DescribeMirrors, Description, Refusal};
-use crate::state::{PartitionRecord, PartitionState};
+use crate::log::{LogError, TombstoneRisk};
+use crate::protocol::admin::{
+    DescribeMirrors, Description, LastMirroredOffset, LastMirroredOffsets, Listing, Refusal,
+    TopicLineage,
+};
+use crate::state::{Entry, PartitionState};
+
+/// A copy whose recovery point is younger than this is keeping up.
+const KEEPING_UP: Duration = Duration::from_secs(2);
 
 impl<D: Destination> Coordinator<D> {
+    pub(super) fn list(&self) -> Vec<Listing> {
+        let listings = self.state.mirrors.iter().map(|(name, mirror)| Listing {
+            mirror: name.to_string(),
+            topics: self.state.topics_of(name).count(),
+            source_cluster_id: mirror.source_cluster_id.clone(),
+            source_bootstrap: mirror.config.get("bootstrap.servers").unwrap_or_default().into(),
+        });
+        listings.collect()
+    }
+
+    pub(super) fn lineages(&self, call: LastMirroredOffsets) -> Vec<TopicLineage> {
+        let catalog = self.destination.catalog();
+        let names: std::collections::BTreeSet<_> = call.topics.into_iter().collect();
+        let lineages = names.iter().filter_map(|name| catalog.topic(name)).map(|topic| {
+            let active =
+                self.state.topics.get(&topic.name).filter(|_| !self.state.is_own(&topic.name));
+            let upstream = active.into_iter().flat_map(|record| {
+                self.state.mirrors[&record.mirror.name]
+                    .source_cluster_id
+                    .iter()
+                    .chain(&record.upstream)
+            });
+            let offsets =
+                self.state.lmos_of(topic.id, 0..i32::MAX).map(|(key, lmo)| LastMirroredOffset {
+                    partition: key.partition,
+                    source_cluster_id: key.source_cluster_id.clone(),
+                    source_topic_id: lmo.source_topic_id.map(String::from),
+                    offset: lmo.offset,
+                    source_epoch: lmo.source_epoch,
+                    leader_epoch: topic
+                        .partition(key.partition)
+                        .and_then(|log| log.as_ref().ok()?.epoch_at(lmo.offset - 1)),
+                    failover: lmo.failover,
+                });
+            // Two mirrors that were added at the same moment could pass their lists round for ever.
+            let upstream =
+                upstream.take_while(|&cluster| *cluster != catalog.cluster_id).cloned().collect();
+            TopicLineage { topic: topic.name.to_string(), upstream, offsets: offsets.collect() }
+        });
+        lineages.collect()
+    }
+
     pub(super) async fn describe(
-        &self,
+        &mut self,
         call: DescribeMirrors,
     ) -> Result<Vec<Description>, Refusal> {
-        if let Some(name) =
-            call.mirror.as_deref().filter(|name| !self.state.mirrors.contains_key(*name))
-        {
-            return Err(Refusal(format!("there is no mirror {name:?}")));
-        }
-        let mut statuses = self.placement.statuses().await;
-        let (catalog, now) = (self.destination.catalog(), Instant::now());
-        let mut rows = Vec::new();
-        for mirror in self
+        call.mirror.as_deref().map(|name| self.state.mirror(name)).transpose()?;
+        self.placement.refresh_statuses().await;
+        let names = self
             .state
             .mirrors
             .keys()
-            .filter(|name| call.mirror.as_deref().is_none_or(|only| only == &***name))
-        {
-            let watched = self.sources.get(mirror);
-            let source_error = watched
-                .map_or(Some("the mirror's settings are invalid".into()), |watched| {
-                    watched.error.clone()
-                });
-            let first = rows.len();
-            for (name, topic) in self.state.topics_of(mirror) {
-                for (key, record) in self.state.partitions_of(topic) {
-                    let partition =
-                        TopicPartition { topic: Arc::clone(name), partition: key.partition };
-                    let (log, mut status) = (
-                        catalog.partition(&partition),
-                        statuses.remove(&partition).unwrap_or_default(),
-                    );
-                    if status.wants_view && source_error.is_some() {
-                        status.error = source_error.clone();
-                    }
-                    let mut row = describe_partition(record, log, status, now);
-                    if row.lag.is_none() && row.error_message.is_none() {
-                        row.error_message = self
-                            .unsettled
-                            .clone()
-                            .filter(|_| log.is_none())
-                            .or_else(|| source_error.clone());
-                    }
-                    rows.push(Description {
-                        topic: Some(name.to_string()),
-                        partition: Some(key.partition),
-                        ..row
-                    });
-                }
-            }
-            let shown =
-                rows[first..].iter().any(|row| row.error_message.is_some() && row.lag.is_none());
-            if rows.len() == first || (source_error.is_some() && !shown) {
-                let waiting = if watched.is_some_and(Watched::has_view) {
-                    "no topic of the source matches"
-                } else {
-                    "contacting the source"
-                };
-                let note = source_error.is_none().then(|| waiting.into());
-                rows.push(Description {
-                    error_message: source_error,
-                    note,
-                    ..Description::default()
-                });
-            }
-            for (topic, reason) in watched.iter().flat_map(|watched| &watched.skipped) {
-                let error_message = Some(format!("not mirrored: {reason}"));
-                rows.push(Description {
-                    topic: Some(topic.to_string()),
-                    error_message,
-                    ..Description::default()
-                });
-            }
-            rows[first..].iter_mut().for_each(|row| row.mirror = mirror.to_string());
-        }
-        Ok(rows)
+            .filter(|name| call.mirror.as_deref().is_none_or(|only| only == &***name));
+        Ok(names.flat_map(|name| self.describe_mirror(name)).collect())
     }
-}
 
-fn describe_partition(
-    record: &PartitionRecord,
-    log: Option<&Result<Arc<Log>, LogError>>,
-    status: Status,
-    now: Instant,
-) -> Description {
-    let (end, log_error, damaged) = match log {
-        Some(Ok(log)) => (Some(log.bounds().end), log.sync_error(), false),
-        Some(Err(error)) => {
-            (None, Some(error.to_string()), matches!(error, LogError::Damaged { .. }))
+    fn describe_mirror(&self, mirror: &Arc<str>) -> Vec<Description> {
+        let (catalog, watched) = (self.destination.catalog(), self.sources.get(mirror));
+        let source_error = self
+            .config_of(mirror)
+            .err()
+            .map(|refusal| refusal.0)
+            .or_else(|| watched?.error.clone());
+        let mut rows = Vec::new();
+        for (name, topic) in self.state.topics_of(mirror) {
+            let life_ms = topic.tombstone_life_ms();
+            rows.extend(self.state.entries_of(name).map(|entry| {
+                self.describe_partition(entry, &catalog, life_ms, source_error.as_ref())
+            }));
         }
-        None => (None, None, false),
-    };
-    let source_offset = status.source_offset.filter(|_| status.current);
-    let age =
-        |at: Option<Instant>| at.map(|at| now.saturating_duration_since(at).as_millis() as u64);
-    Description {
-        source_offset,
-        destination_offset: end,
-        lag: source_offset.zip(end).map(|(source, end)| (source - end).max(0)),
-        state: if damaged { PartitionState::Failed } else { record.state },
-        error_message: record.error.clone().or(log_error).or(status.error),
-        note: status.note,
-        lost_ranges: record.lost.clone(),
-        recovery_point_age_ms: age(status.complete_at),
-        last_contact_age_ms: age(status.contact_at),
-        ..Description::default()
+        let shown = rows.iter().any(|row| row.error_message.is_some() && row.lag.is_none());
+        if rows.is_empty() || (source_error.is_some() && !shown) {
+            let waiting = match watched.map(|watched: &Watched| watched.seen.is_some()) {
+                None => "the mirror has no topics; `add` some",
+                Some(false) => "contacting the source",
+                Some(true) => "no topic of the source matches",
+            };
+            let note = source_error.is_none().then(|| waiting.into());
+            rows.push(Description { error_message: source_error, note, ..Description::default() });
+        }
+        for (topic, reason) in watched.iter().flat_map(|watched| &watched.skipped) {
+            let error_message = Some(format!("not mirrored: {reason}"));
+            rows.push(Description {
+                topic: Some(topic.to_string()),
+                error_message,
+                ..Description::default()
+            });
+        }
+        rows.iter_mut().for_each(|row| row.mirror = mirror.to_string());
+        rows
+    }
+
+    fn describe_partition(
+        &self,
+        entry: Entry<'_>,
+        catalog: &Catalog,
+        life_ms: Option<i64>,
+        source_error: Option<&String>,
+    ) -> Description {
+        let (partition, record) = (entry.partition(), entry.record);
+        let log = catalog.log(&partition);
+        let damaged = matches!(catalog.partition(&partition), Some(Err(LogError::Damaged { .. })));
+        let is_copy = !matches!(record.state, PartitionState::Stopping | PartitionState::Stopped);
+        let status =
+            self.placement.last_status(&partition).filter(|_| is_copy).cloned().unwrap_or_default();
+        let Status { source_offset, current, wants_view, error, note, .. } = status.clone();
+        let running = record.state == PartitionState::Mirroring;
+        let source_offset = source_offset.filter(|_| current && running);
+
+        // While a partition waits for metadata, or has no error of its own, the source's explains it.
+        let source_error = source_error
+            .filter(|_| running && source_offset.is_none() && (wants_view || error.is_none()));
+        let error_message = (record.failure.as_ref().map(ToString::to_string))
+            .or_else(|| {
+                log.as_ref().map_or_else(
+                    |error| Some(self.unsettled.as_ref().unwrap_or(error).clone()),
+                    |log| log.sync_error(),
+                )
+            })
+            .or_else(|| self.stuck.get(&partition).or(source_error).cloned())
+            .or(error.filter(|_| running));
+        let end = log.as_ref().ok().map(|log| log.bounds().end);
+        let age = |at: Option<Instant>| at.map(|at| at.elapsed().as_millis() as u64);
+        Description {
+            mirror: String::new(),
+            topic: Some(entry.name.to_string()),
+            partition: Some(partition.partition),
+            source_offset,
+            destination_offset: end,
+            lag: source_offset.zip(end).map(|(source, end)| (source - end).max(0)),
+            state: if damaged && is_copy { PartitionState::Failed } else { record.state },
+            error_message,
+            note: self
+                .warning(entry, &partition, catalog, life_ms)
+                .filter(|_| is_copy)
+                .or(note.filter(|_| running)),
+            lost_ranges: record.lost.clone(),
+            recovery_point_age_ms: age(status.complete_at),
+            last_contact_age_ms: age(status.contact_at),
+            last_mirrored_offset: record
+                .handover
+                .as_ref()
+                .and_then(|handover| handover.last_mirrored_offset),
+        }
+    }
+
+    /// What threatens a copy without being an error yet.
+    fn warning(
+        &self,
+        entry: Entry<'_>,
+        partition: &TopicPartition,
+        catalog: &Catalog,
+        life_ms: Option<i64>,
+    ) -> Option<String> {
+        // Even a copy that keeps up is a poll or two old.
+        let life_ms = life_ms.filter(|_| {
+            self.placement
+                .last_status(partition)
+                .is_none_or(|status| status.complete_at.is_none_or(|at| at.elapsed() > KEEPING_UP))
+                || entry.record.state != PartitionState::Mirroring
+        });
+        let risk = life_ms
+            .zip(catalog.log(partition).ok())
+            .map(|(life_ms, log)| log.tombstone_risk(life_ms, clock::now_ms()));
+        let share = match risk {
+            Some(TombstoneRisk::Real) => "all",
+            Some(TombstoneRisk::Near) => "half",
+            _ => {
+                let error = self.sources.get(&entry.key.mirror)?.config_errors.get(entry.name)?;
+                return Some(format!("the topic's settings cannot be read: {error}"));
+            }
+        };
+        Some(format!(
+            "behind for more than {share} of the topic's delete.retention.ms; past that, a compaction gap fails the partition"
+        ))
     }
 }

@@ -9,14 +9,13 @@ use super::Coordinator;
 use crate::destination::Destination;
 use crate::fetcher::{Assignment, Command, Source, Status};
 use crate::id::TopicPartition;
-use crate::log::LogError;
-use crate::protocol::EARLIEST;
-use crate::state::PartitionState;
+use crate::state::{Entry, PartitionState};
 
 struct Placed {
     shard: usize,
     generation: u64,
     source: Arc<Source>,
+    tombstone_life_ms: Option<i64>,
 }
 
 /// A shard's mailbox closes only when the node stops, so a failed send needs no handling here.
@@ -24,32 +23,42 @@ pub(super) struct Placement {
     shards: Vec<Sender<Command>>,
     placed: HashMap<TopicPartition, Placed>,
     generations: u64,
+    /// What the shards last said, also of partitions that they have given up since.
+    statuses: HashMap<TopicPartition, Status>,
 }
 
 impl Placement {
     pub(super) fn new(shards: Vec<Sender<Command>>) -> Self {
-        Self { shards, placed: HashMap::new(), generations: 0 }
+        Self { shards, placed: HashMap::new(), generations: 0, statuses: HashMap::new() }
     }
 
     pub(super) fn is_current(&self, partition: &TopicPartition, generation: u64) -> bool {
         self.placed.get(partition).is_some_and(|placed| placed.generation == generation)
     }
 
-    pub(super) async fn statuses(&self) -> HashMap<TopicPartition, Status> {
-        let mut statuses = HashMap::with_capacity(self.placed.len());
+    pub(super) async fn refresh_statuses(&mut self) {
         for shard in &self.shards {
-            statuses.extend(shard.ask(Command::Status).await.unwrap_or_default());
+            self.statuses.extend(shard.ask(Command::Status).await.unwrap_or_default());
         }
-        statuses
+    }
+
+    pub(super) fn last_status(&self, partition: &TopicPartition) -> Option<&Status> {
+        self.statuses.get(partition)
     }
 
     /// Makes the shards copy `wanted`, which comes topic by topic, and nothing else.
     async fn converge(&mut self, wanted: Vec<(Arc<Source>, Assignment)>) {
-        let sources: HashMap<_, _> =
-            wanted.iter().map(|(source, assignment)| (&assignment.partition, source)).collect();
+        let sources: HashMap<_, _> = wanted
+            .iter()
+            .map(|(source, assignment)| {
+                (&assignment.partition, (source, assignment.tombstone_life_ms))
+            })
+            .collect();
         let mut stops = vec![Vec::new(); self.shards.len()];
         let unwanted = |partition: &TopicPartition, placed: &mut Placed| {
-            sources.get(partition).is_none_or(|source| !Arc::ptr_eq(source, &placed.source))
+            sources.get(partition).is_none_or(|&(source, life_ms)| {
+                !Arc::ptr_eq(source, &placed.source) || life_ms != placed.tombstone_life_ms
+            })
         };
         self.placed
             .extract_if(unwanted)
@@ -57,7 +66,9 @@ impl Placement {
         for (shard, partitions) in
             self.shards.iter().zip(stops).filter(|(_, partitions)| !partitions.is_empty())
         {
-            let _ = shard.ask(|reply| Command::Stop(partitions, reply)).await;
+            self.statuses.extend(
+                shard.ask(|reply| Command::Stop(partitions, reply)).await.unwrap_or_default(),
+            );
         }
 
         let mut loads = vec![0usize; self.shards.len()];
@@ -72,8 +83,13 @@ impl Placement {
                 (0..loads.len()).min_by_key(|&shard| loads[shard]).expect("there is a shard");
             loads[shard] += 1;
             self.generations += 1;
-            let placed =
-                Placed { shard, generation: self.generations, source: Arc::clone(&source) };
+            let placed = Placed {
+                shard,
+                generation: self.generations,
+                source: Arc::clone(&source),
+                tombstone_life_ms: assignment.tombstone_life_ms,
+            };
+            self.statuses.remove(&assignment.partition);
             self.placed.insert(assignment.partition.clone(), placed);
             let (_, assignments) =
                 starts.entry((shard, Arc::clone(&source.mirror))).or_insert((source, Vec::new()));
@@ -86,37 +102,41 @@ impl Placement {
 }
 
 impl<D: Destination> Coordinator<D> {
-    /// Gives every partition that is mirroring to a shard. Fails if one has no log yet.
-    pub(super) async fn place_partitions(&mut self) -> Result<(), LogError> {
-        let catalog = self.destination.catalog();
-        let (mut wanted, mut outcome) = (Vec::new(), Ok(()));
+    /// Gives every partition that is mirroring to a shard, and takes every other away.
+    pub(super) async fn place_partitions(&mut self) {
+        let (catalog, mut wanted) = (self.destination.catalog(), Vec::new());
         for (name, topic) in &self.state.topics {
-            let Some(watched) = self.sources.get(&topic.mirror) else { continue };
-            for (key, _) in self
+            let Some(watched) = self.sources.get(&topic.mirror.name) else { continue };
+            let (source_topic_id, tombstone_life_ms) =
+                (topic.source_topic_id, topic.tombstone_life_ms());
+            for entry in self
                 .state
-                .partitions_of(topic)
-                .filter(|(_, record)| record.state == PartitionState::Mirroring)
+                .entries_of(name)
+                .filter(|entry| entry.record.state == PartitionState::Mirroring)
             {
-                let partition =
-                    TopicPartition { topic: Arc::clone(name), partition: key.partition };
-                match catalog.partition(&partition) {
-                    Some(Ok(log)) => {
-                        let (log, source_topic_id) = (Arc::clone(log), topic.source_topic_id);
+                let (partition, start_from) = (entry.partition(), entry.record.start_from);
+                match catalog.log(&partition).cloned() {
+                    Ok(log) => {
                         let assignment = Assignment {
                             partition,
                             generation: 0,
                             log,
                             source_topic_id,
-                            start_from: EARLIEST,
+                            start_from,
+                            tombstone_life_ms,
                         };
                         wanted.push((Arc::clone(&watched.source), assignment));
                     }
-                    None | Some(Err(LogError::Damaged { .. })) => {}
-                    Some(Err(error)) => outcome = Err(error.clone()),
+                    Err(error) => _ = self.stuck.insert(partition, error),
                 }
             }
         }
         self.placement.converge(wanted).await;
-        outcome
+        let is_done = |entry: Entry<'_>| {
+            matches!(entry.record.state, PartitionState::Stopped | PartitionState::Preparing)
+        };
+        self.placement
+            .statuses
+            .retain(|partition, _| !self.state.entry(partition).is_none_or(is_done));
     }
 }

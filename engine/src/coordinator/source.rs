@@ -1,10 +1,11 @@
 //! Keeps an eye on each mirror's source cluster.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kmirror_io::mailbox::Sender;
 use tokio::sync::watch;
@@ -15,26 +16,60 @@ use crate::client::{ClientError, ClientSettings, Cluster, ClusterView, backoff};
 use crate::config::MirrorConfig;
 use crate::destination::Destination;
 use crate::fetcher::Source;
+use crate::protocol::admin::Refusal;
+use crate::state::MirrorRecord;
+use crate::sync::survey::{Survey, Surveyor};
+use crate::sync::topics;
 
 /// However many partitions ask for a view, the source is not asked more often than this.
 const REFRESH_INTERVAL_MIN: Duration = Duration::from_millis(100);
+/// How soon the source is asked again about a topic that is missing.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The outcome of one look at a source.
 pub(super) struct Observation {
-    pub(super) mirror: Arc<str>,
-    pub(super) serial: u64,
-    pub(super) view: Result<ClusterView, ClientError>,
+    mirror: Arc<str>,
+    serial: u64,
+    survey: Result<Survey, ClientError>,
 }
 
-/// A source, and the task that asks it for its metadata.
+/// Which of a source's topics matter.
+#[derive(Clone, Default)]
+pub(super) struct Interest {
+    mirror: MirrorRecord,
+    /// Sorted.
+    pub(super) mirrored: Vec<Arc<str>>,
+}
+
+impl Interest {
+    /// Surveys the source. The details of topics that are mirrored already are read only if `thorough`.
+    pub(super) async fn survey(
+        &self,
+        surveyor: &mut Surveyor,
+        thorough: bool,
+    ) -> Result<Survey, ClientError> {
+        let wanted =
+            |topic: &str| match self.mirrored.binary_search_by(|known| (**known).cmp(topic)) {
+                Ok(_) => thorough,
+                Err(_) => self.mirror.wants(topic) && !self.mirror.detached.contains(topic),
+            };
+        surveyor.survey(&self.mirrored, wanted).await
+    }
+}
+
+/// A source, and the task that surveys it.
 pub(super) struct Watched {
-    /// Tells this source from the one that the mirror had under other settings.
-    pub(super) serial: u64,
+    /// Tells this source from the one that the mirror had before.
+    serial: u64,
     pub(super) source: Arc<Source>,
     pub(super) error: Option<String>,
     pub(super) skipped: Vec<(Arc<str>, String)>,
+    /// Why the settings of these topics cannot be read.
+    pub(super) config_errors: BTreeMap<Arc<str>, String>,
+    /// The latest view, even if it is of the wrong cluster.
+    pub(super) seen: Option<Arc<ClusterView>>,
     view: watch::Sender<Option<Arc<ClusterView>>>,
-    topics: Rc<RefCell<Vec<Arc<str>>>>,
+    interest: Rc<RefCell<Interest>>,
     task: JoinHandle<()>,
 }
 
@@ -42,15 +77,12 @@ impl Watched {
     fn start(
         mirror: Arc<str>,
         config: MirrorConfig,
-        node_id: i32,
+        mut surveyor: Surveyor,
         interval: Duration,
         observations: Sender<Observation>,
     ) -> Self {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
-        let settings =
-            ClientSettings::of(&config, format!("broker-{node_id}-metadata-mirror-{mirror}"));
-        let mut cluster = Cluster::new(config.bootstrap.clone(), settings);
         let view = watch::Sender::new(None);
         let source = Arc::new(Source {
             mirror: Arc::clone(&mirror),
@@ -58,47 +90,57 @@ impl Watched {
             view: view.subscribe(),
             refresh: Arc::default(),
         });
-        let topics = Rc::<RefCell<Vec<_>>>::default();
+        let interest = Rc::<RefCell<Interest>>::default();
 
-        let (refresh, expected) = (Arc::clone(&source.refresh), Rc::clone(&topics));
+        let (refresh, current) = (Arc::clone(&source.refresh), Rc::clone(&interest));
         let task = tokio::task::spawn_local(async move {
-            let mut failures = 0;
+            let (mut failures, mut due) = (0, Instant::now());
             loop {
-                let expected = expected.borrow().clone();
-                let view = cluster.view(&expected).await;
-                failures = if view.is_ok() { 0 } else { u32::saturating_add(failures, 1) };
+                let (interest, thorough) = (current.borrow().clone(), Instant::now() >= due);
+                let survey = interest.survey(&mut surveyor, thorough).await;
+                failures = if survey.is_ok() { 0 } else { u32::saturating_add(failures, 1) };
+                if thorough && survey.is_ok() {
+                    due = Instant::now() + interval;
+                }
                 let _ = observations
-                    .send(Observation { mirror: Arc::clone(&mirror), serial, view })
+                    .send(Observation { mirror: Arc::clone(&mirror), serial, survey })
                     .await;
                 tokio::time::sleep(backoff(failures).max(REFRESH_INTERVAL_MIN)).await;
                 if failures == 0 {
-                    let _ = tokio::time::timeout(
-                        interval.saturating_sub(REFRESH_INTERVAL_MIN),
-                        refresh.notified(),
-                    )
-                    .await;
+                    let next = if surveyor.suspects_deletion() {
+                        due.min(Instant::now() + RECHECK_INTERVAL)
+                    } else {
+                        due
+                    };
+                    let _ = tokio::time::timeout_at(next.into(), refresh.notified()).await;
                 }
             }
         });
-        Self { serial, source, error: None, skipped: Vec::new(), view, topics, task }
+        Self {
+            serial,
+            source,
+            error: None,
+            skipped: Vec::new(),
+            config_errors: BTreeMap::new(),
+            seen: None,
+            view,
+            interest,
+            task,
+        }
     }
 
-    pub(super) fn has_view(&self) -> bool {
-        self.view.borrow().is_some()
-    }
-
-    pub(super) fn publish(&mut self, view: ClusterView) {
-        if !self.has_view() || self.error.is_some() {
+    fn publish(&mut self, view: Arc<ClusterView>) {
+        if self.view.borrow().is_none() || self.error.is_some() {
             tracing::info!(
                 "mirror {}: in touch with the source, cluster {:?}",
                 self.source.mirror,
                 view.cluster_id
             );
         }
-        self.view.send_replace(Some(Arc::new(view)));
+        self.view.send_replace(Some(view));
     }
 
-    pub(super) fn set_error(&mut self, error: Option<String>) {
+    fn set_error(&mut self, error: Option<String>) {
         if let Some(error) = error.as_ref().filter(|&error| self.error.as_ref() != Some(error)) {
             tracing::warn!("mirror {}: {error} (retrying)", self.source.mirror);
         }
@@ -112,38 +154,114 @@ impl Drop for Watched {
     }
 }
 
+pub(super) fn unreachable(error: ClientError) -> String {
+    format!("cannot reach the source at {error}")
+}
+
 impl<D: Destination> Coordinator<D> {
-    /// Watches each mirror's source with its present settings, and no other.
+    /// A surveyor with connections of its own.
+    pub(super) fn surveyor(&self, mirror: &str, config: &MirrorConfig) -> Surveyor {
+        let settings =
+            ClientSettings::of(config, format!("broker-{}-metadata-mirror-{mirror}", self.node_id));
+        Surveyor::new(Cluster::new(config.bootstrap.clone(), settings))
+    }
+
+    pub(super) fn config_of(&self, mirror: &str) -> Result<MirrorConfig, Refusal> {
+        let config = MirrorConfig::new(&self.state.mirror(mirror)?.1.config);
+        config.map_err(|error| {
+            Refusal(format!("the stored settings of the mirror {mirror} are invalid: {error}"))
+        })
+    }
+
+    pub(super) fn interest(&self, mirror: &str) -> Interest {
+        let mirrored =
+            self.state.active_topics_of(mirror).map(|(topic, _)| Arc::clone(topic)).collect();
+        Interest { mirror: self.state.mirrors.get(mirror).cloned().unwrap_or_default(), mirrored }
+    }
+
+    /// Watches the source of each mirror that has anything to copy, with its present settings.
     pub(super) fn watch_sources(&mut self) {
-        let mirrors = &self.state.mirrors;
-        self.sources.retain(|name, watched| {
-            mirrors
-                .get(name)
-                .is_some_and(|mirror| mirror.config == watched.source.config.properties)
-        });
-        for (name, mirror) in mirrors {
-            if !self.sources.contains_key(name) {
-                match MirrorConfig::new(&mirror.config) {
-                    Ok(config) => {
-                        let watched = Watched::start(
-                            Arc::clone(name),
-                            config,
-                            self.node_id,
-                            self.refresh_interval,
-                            self.observations.0.clone(),
-                        );
-                        self.sources.insert(Arc::clone(name), watched);
-                    }
-                    Err(error) => {
-                        tracing::error!("mirror {name}: its stored settings are invalid: {error}")
-                    }
-                }
-            }
-            if let Some(watched) = self.sources.get(name) {
-                watched.topics.replace(
-                    self.state.topics_of(name).map(|(topic, _)| Arc::clone(topic)).collect(),
-                );
-            }
+        let mut before = std::mem::take(&mut self.sources);
+        for name in self.state.mirrors.keys() {
+            let interest = self.interest(name);
+            let is_idle = interest.mirrored.is_empty() && interest.mirror.subscriptions.is_empty();
+            let Some(config) = self.config_of(name).ok().filter(|_| !is_idle) else { continue };
+            let watched = before
+                .remove(name)
+                .filter(|watched| watched.source.config == config)
+                .unwrap_or_else(|| {
+                    let surveyor = self.surveyor(name, &config);
+                    Watched::start(
+                        Arc::clone(name),
+                        config,
+                        surveyor,
+                        self.refresh_interval,
+                        self.observations.clone(),
+                    )
+                });
+            watched.interest.replace(interest);
+            self.sources.insert(Arc::clone(name), watched);
         }
+    }
+
+    pub(super) async fn handle_observation(
+        &mut self,
+        Observation { mirror, serial, survey }: Observation,
+    ) {
+        let Some(watched) =
+            self.sources.get_mut(&mirror).filter(|watched| watched.serial == serial)
+        else {
+            return;
+        };
+        match survey {
+            Ok(survey) => _ = self.handle_survey(&mirror, survey).await,
+            Err(error) => watched.set_error(Some(unreachable(error))),
+        }
+    }
+
+    /// Acts on a survey of the mirror's present source.
+    pub(super) async fn handle_survey(
+        &mut self,
+        mirror: &Arc<str>,
+        survey: Survey,
+    ) -> Result<(), Refusal> {
+        // A command's own survey can overtake the watcher's.
+        let Some(watched) = self.sources.get(mirror) else { return Ok(()) };
+        if watched.seen.as_ref().is_some_and(|seen| seen.asked_at > survey.view.asked_at)
+            && survey.details.is_empty()
+        {
+            return Ok(());
+        }
+        let plan = topics::plan(&self.state, &self.destination.catalog(), mirror, &survey);
+        for topic in &survey.deleted {
+            tracing::warn!(
+                "mirror {mirror}: the topic {topic} has been deleted on the source; its copy is kept, and failed over"
+            );
+        }
+        let changed = !plan.changes.is_empty();
+        let stored = self.commit(plan.changes).await;
+        let error = plan.mismatch.or(stored.as_ref().err().map(ToString::to_string));
+
+        let watched = self.sources.get_mut(mirror).expect("it was there a moment ago");
+        watched.skipped = plan.skipped;
+        for (topic, details) in survey.details {
+            match details.config {
+                Ok(_) => watched.config_errors.remove(&topic),
+                Err(error) => watched.config_errors.insert(topic, error),
+            };
+        }
+        // A topic that cannot be added yet must not stop the others, but nothing is fetched from a
+        // cluster whose ID is not on record.
+        if self.state.mirrors[mirror].source_cluster_id.as_ref() == Some(&survey.view.cluster_id) {
+            watched.publish(Arc::clone(&survey.view));
+        }
+        watched.seen = Some(survey.view);
+        watched.set_error(error.clone());
+        if stored.is_err() {
+            watched.source.refresh.notify_one();
+        } else if changed {
+            self.settle().await;
+        }
+        error.map_or(Ok(()), |error| Err(Refusal(error)))
     }
 }

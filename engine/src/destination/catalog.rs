@@ -3,17 +3,33 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use super::TopicSpec;
+use crate::config::TopicConfig;
 use crate::id::{Id, TopicPartition};
 use crate::log::{Log, LogError};
 
 pub struct Topic {
     pub name: Arc<str>,
     pub id: Id,
+    pub config: TopicConfig,
+    /// The topic config `mirror.name`.
+    pub mirror_name: Option<String>,
     /// Each partition's log, or why it cannot be opened.
     pub partitions: Vec<Result<Arc<Log>, LogError>>,
 }
 
 impl Topic {
+    /// The topic as it is.
+    pub fn spec(&self) -> TopicSpec {
+        TopicSpec {
+            name: Arc::clone(&self.name),
+            id: self.id,
+            partitions: self.partitions.len() as i32,
+            config: self.config.overrides.clone(),
+            mirror_name: self.mirror_name.clone(),
+        }
+    }
+
     pub fn partition(&self, index: i32) -> Option<&Result<Arc<Log>, LogError>> {
         self.partitions.get(usize::try_from(index).ok()?)
     }
@@ -37,6 +53,12 @@ impl Catalog {
         self.by_name.insert(Arc::clone(&topic.name), topic);
     }
 
+    pub(super) fn remove(&mut self, name: &str) {
+        if let Some(topic) = self.by_name.remove(name) {
+            self.by_id.remove(&topic.id);
+        }
+    }
+
     pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
         self.by_name.values()
     }
@@ -51,6 +73,14 @@ impl Catalog {
 
     pub fn partition(&self, partition: &TopicPartition) -> Option<&Result<Arc<Log>, LogError>> {
         self.topic(&partition.topic)?.partition(partition.partition)
+    }
+
+    /// A partition's log, or why there is none.
+    pub fn log(&self, partition: &TopicPartition) -> Result<&Arc<Log>, String> {
+        self.partition(partition)
+            .ok_or("its log has not been created yet")?
+            .as_ref()
+            .map_err(ToString::to_string)
     }
 
     /// Every log that is open.

@@ -8,8 +8,9 @@ use std::sync::Arc;
 pub use catalog::{Catalog, Topic};
 pub use standalone::Standalone;
 
+use crate::config::Properties;
 use crate::id::Id;
-use crate::log::LogError;
+use crate::log::{Log, LogError};
 use crate::state::Change;
 
 /// A topic that should exist, with at least this many partitions.
@@ -18,17 +19,39 @@ pub struct TopicSpec {
     pub name: Arc<str>,
     pub id: Id,
     pub partitions: i32,
+    pub config: Properties,
+    /// The topic config `mirror.name`.
+    pub mirror_name: Option<String>,
 }
 
 /// What the coordinator needs from the cluster that holds the copy.
-pub trait Destination {
+pub trait Destination: 'static {
     /// The topics as of now.
     fn catalog(&self) -> Arc<Catalog>;
 
     /// Stores `changes` in `__mirror_state`, durably and all or none.
     async fn store(&self, changes: &[Change]) -> Result<(), LogError>;
 
-    /// Creates the topics and partitions that are missing. A partition that cannot be opened has its
-    /// error in the catalog, and is tried again at the next call.
+    /// Makes topics as `specs` say, and writes only differences. A partition that cannot be opened has
+    /// its error in the catalog, and is tried again at the next call.
     async fn ensure_topics(&self, specs: Vec<TopicSpec>) -> Result<(), LogError>;
+
+    /// Deletes a topic with its records.
+    async fn delete_topic(&self, name: &str) -> Result<(), LogError>;
+
+    /// Waits until `logs` are as safe as this destination can make them. A log for which that fails
+    /// says why in [`Log::sync_error`].
+    async fn wait_for_replicas(&self, logs: Vec<Arc<Log>>);
+
+    /// Lets producers write to `logs`, and returns how that went for each.
+    async fn open_for_writes(&self, logs: Vec<Arc<Log>>) -> Vec<Result<(), LogError>>;
+
+    /// Refuses producers, and waits for the writes that are under way.
+    async fn close_for_writes(&self, logs: Vec<Arc<Log>>);
+
+    /// Frees whatever has been kept back for a failover.
+    async fn prepare_failover(&self);
+
+    /// A producer ID that has never been handed out, and that no log holds.
+    async fn next_producer_id(&mut self) -> Result<i64, LogError>;
 }

@@ -18,29 +18,38 @@ use super::router::{Router, Slot};
 use crate::client::{ClientError, Leader, explain};
 use crate::id::TopicPartition;
 use crate::protocol::{EARLIEST, LATEST, string};
+use crate::state::{Remedy, StartFrom};
 
 const UNKNOWN_HISTORY: &str = "the source does not know the leader epoch in which the copy ends; it may have been \
     restored from a backup, or its topic created anew";
 
-/// An offset for each partition, or why there is none.
-struct Answers(HashMap<TopicPartition, Result<i64, String>>);
+/// An answer for each partition, or why there is none.
+struct Answers<T>(HashMap<TopicPartition, Result<T, String>>);
 
-impl Answers {
-    fn collect<'a>(answers: impl Iterator<Item = (&'a str, i32, i16, i64)>) -> Self {
-        let entry = |(topic, partition, error_code, offset): (&str, _, i16, _)| {
+impl<T: Clone> Answers<T> {
+    fn collect<'a>(answers: impl Iterator<Item = (&'a str, i32, i16, T)>) -> Self {
+        let entry = |(topic, partition, error_code, answer): (&str, _, i16, _)| {
             (
                 TopicPartition { topic: topic.into(), partition },
-                error_code.err().map_or(Ok(offset), |code| Err(explain(code))),
+                error_code.err().map_or(Ok(answer), |code| Err(explain(code))),
             )
         };
         Self(answers.map(entry).collect())
     }
 
-    fn get(&self, partition: &TopicPartition) -> Result<i64, String> {
+    fn get(&self, partition: &TopicPartition) -> Result<T, String> {
         self.0
             .get(partition)
             .cloned()
             .unwrap_or_else(|| Err("the source leaves the partition out of its answer".into()))
+    }
+}
+
+fn timestamp_of(start: StartFrom) -> i64 {
+    match start {
+        StartFrom::Earliest => EARLIEST,
+        StartFrom::Latest => LATEST,
+        StartFrom::Time(ms) => ms.try_into().unwrap_or(i64::MAX),
     }
 }
 
@@ -67,9 +76,9 @@ impl Driver<'_> {
             return Ok(());
         }
         let is_new = |slot: &Slot| slot.assignment.log.position().is_none();
-        let starts =
-            self.list_offsets(&asked, |slot| {
-                if is_new(slot) { slot.assignment.start_from } else { EARLIEST }
+        let starts = self
+            .list_offsets(&asked, |slot| {
+                if is_new(slot) { timestamp_of(slot.assignment.start_from) } else { EARLIEST }
             })
             .await?;
         let ends = self.list_offsets(&asked, |_| LATEST).await?;
@@ -103,9 +112,9 @@ impl Driver<'_> {
                 }
                 // A broker that has just been elected may not know its whole log yet.
                 Ok((_, end)) if end < copy_end => {
-                    self.router.strike(&slot, lost_tail(copy_end, end))
+                    self.router.strike(&slot, lost_tail(&slot.assignment.log, None, end))
                 }
-                Ok(_) => self.router.strike(&slot, UNKNOWN_HISTORY),
+                Ok(_) => self.router.strike(&slot, Remedy::CopyAfresh.because(UNKNOWN_HISTORY)),
             }
         }
         Ok(())
@@ -115,7 +124,7 @@ impl Driver<'_> {
         &mut self,
         asked: &[(Rc<Slot>, Leader)],
         timestamp: impl Fn(&Slot) -> i64,
-    ) -> Result<Answers, ClientError> {
+    ) -> Result<Answers<i64>, ClientError> {
         let partitions = asked.iter().map(|(slot, leader)| {
             let partition = &slot.assignment.partition;
             let ask = ListOffsetsPartition::default().with_partition_index(partition.partition);
@@ -162,7 +171,12 @@ impl Driver<'_> {
         let response = self.connection.call(&request).await?;
         let ends = Answers::collect(response.topics.iter().flat_map(|topic| {
             topic.partitions.iter().map(|answer| {
-                (topic.topic.as_str(), answer.partition, answer.error_code, answer.end_offset)
+                (
+                    topic.topic.as_str(),
+                    answer.partition,
+                    answer.error_code,
+                    (answer.leader_epoch, answer.end_offset),
+                )
             })
         }));
         for (partition, ask) in &asked {
@@ -171,8 +185,12 @@ impl Driver<'_> {
             };
             match ends.get(partition) {
                 Err(error) => self.router.retry(&slot, error),
-                Ok(end) if end < 0 => self.router.strike(&slot, UNKNOWN_HISTORY),
-                Ok(end) if end < ask.offset => self.router.fail(&slot, lost_tail(ask.offset, end)),
+                Ok((_, end)) if end < 0 => {
+                    self.router.strike(&slot, Remedy::CopyAfresh.because(UNKNOWN_HISTORY))
+                }
+                Ok((epoch, end)) if end < ask.offset || Some(epoch) < ask.last_epoch => {
+                    self.router.fail(&slot, lost_tail(&slot.assignment.log, Some(epoch), end));
+                }
                 Ok(_) => {}
             }
         }

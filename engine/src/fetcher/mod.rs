@@ -28,6 +28,7 @@ use crate::client::ClusterView;
 use crate::config::MirrorConfig;
 use crate::id::{Id, TopicPartition};
 use crate::log::Log;
+use crate::state::{Failure, StartFrom};
 
 /// What the shards know of a mirror's source.
 pub struct Source {
@@ -47,16 +48,18 @@ pub struct Assignment {
     pub log: Arc<Log>,
     /// Nothing is copied from a topic that has the name and another ID.
     pub source_topic_id: Option<Id>,
-    /// Where a new log starts, as a timestamp of ListOffsets.
-    pub start_from: i64,
+    /// Where a new log starts.
+    pub start_from: StartFrom,
+    /// How long the source keeps tombstones, if it compacts the topic.
+    pub tombstone_life_ms: Option<i64>,
 }
 
 /// What the coordinator asks of a shard.
 pub enum Command {
     /// Copies these partitions. A mirror has one `Source` until all its partitions are stopped.
     Start(Arc<Source>, Vec<Assignment>),
-    /// After the reply, the next writer of each log finds nothing more appended to it.
-    Stop(Vec<TopicPartition>, Reply<()>),
+    /// Replies with how far each got. The next writer of each log finds nothing more appended to it.
+    Stop(Vec<TopicPartition>, Reply<Vec<(TopicPartition, Status)>>),
     /// How far each partition is.
     Status(Reply<Vec<(TopicPartition, Status)>>),
     /// Stops every partition, and ends [`run`].
@@ -72,8 +75,8 @@ pub struct Report {
 
 /// What a shard has found out about a partition.
 pub enum Finding {
-    /// It cannot go on without an operator, for this reason.
-    Failed(String),
+    /// It cannot go on without an operator.
+    Failed(Failure),
     /// The source has deleted these offsets before they were copied. The shard skips them once the
     /// reply says that the loss is on record.
     Overtaken(Range<i64>, Reply<bool>),
@@ -100,11 +103,14 @@ pub async fn run(shard: Shard, mut commands: Receiver<Command>) {
                 router.or_insert_with(|| Router::start(source, Rc::clone(&shard))).add(assignments);
             }
             Command::Stop(partitions, reply) => {
+                let mut statuses = Vec::new();
                 routers.retain(|_, router| {
-                    partitions.iter().for_each(|partition| router.remove(partition));
+                    statuses.extend(partitions.iter().filter_map(|partition| {
+                        Some((partition.clone(), router.remove(partition)?))
+                    }));
                     !router.is_empty()
                 });
-                reply.send(());
+                reply.send(statuses);
             }
             Command::Status(reply) => reply
                 .send(routers.values().flat_map(|router| router.status(Instant::now())).collect()),

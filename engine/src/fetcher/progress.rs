@@ -121,6 +121,10 @@ impl Progress {
         matches!(self.phase, Phase::Seeking { .. })
     }
 
+    pub(super) fn complete_at(&self) -> Option<Instant> {
+        self.complete_at
+    }
+
     pub(super) fn has_ended(&self) -> bool {
         self.phase == Phase::Ended
     }

@@ -12,9 +12,11 @@ use super::router::Slot;
 use super::session::Ask;
 use crate::batch::{BatchError, HEADER_SIZE, Header};
 use crate::client::{Cause, ClientError, Leader, explain};
+use crate::clock;
 use crate::id::TopicPartition;
-use crate::log::{AppendError, LogError, Route, Writer};
+use crate::log::{AppendError, Log, LogError, Route, TombstoneRisk, Writer};
 use crate::protocol::fetch_parser::{Event, FetchParser, PartitionHead, PartitionTail};
+use crate::state::{Failure, Remedy};
 
 /// A broker that asks for a longer pause is asked again after this long.
 const THROTTLE_MAX: Duration = Duration::from_secs(300);
@@ -176,11 +178,20 @@ impl Driver<'_> {
         }
         let stream = self.connection.stream();
         let buffered = stream.buffered().len().min(len);
-        let prepared =
-            writer.prepare(&first, &mut stream.buffered_mut()[..buffered], |header, batch| {
+        let (assignment, now_ms) = (&current.slot.assignment, clock::now_ms());
+        let refuses_gaps = assignment.tombstone_life_ms.is_some_and(|life_ms| {
+            assignment.log.tombstone_risk(life_ms, now_ms) == TombstoneRisk::Real
+        });
+        let prepared = writer.prepare(
+            &first,
+            &mut stream.buffered_mut()[..buffered],
+            refuses_gaps,
+            now_ms,
+            |header, batch| {
                 check_header(current, header)?;
                 self.producer_ids.rewrite(header, batch)
-            });
+            },
+        );
         let (taken, mut writer) = match route {
             Route::Cached => (writer.append(prepared, stream.buffered(), route), writer),
             Route::Direct => {
@@ -207,7 +218,7 @@ impl Driver<'_> {
         let known = leader.filter(|leader| {
             router.view().is_some_and(|view| view.brokers.contains_key(&leader.id))
         });
-        match (head.error_code.err(), tail.diverging_offset, appended) {
+        match (head.error_code.err(), tail.diverging_epoch, appended) {
             (Some(ResponseError::OffsetOutOfRange), ..) => {
                 let mut members = self.lane.members.borrow_mut();
                 members.session.forget(&slot.assignment.partition);
@@ -222,18 +233,29 @@ impl Driver<'_> {
                 router.place(&slot, now)
             }
             (Some(code), ..) => router.retry(&slot, explain(code)),
-            (None, Some(offset), _) => router.fail(&slot, lost_tail(ask.offset, offset)),
+            (None, Some((epoch, end)), _) => {
+                router.fail(&slot, lost_tail(&slot.assignment.log, Some(epoch), end))
+            }
             (
                 None,
                 None,
                 Err(AppendError::Log(error @ (LogError::DiskFull(_) | LogError::Io { .. }))),
             ) => router.retry(&slot, error),
-            (None, None, Err(AppendError::Log(error))) => router.fail(&slot, error.to_string()),
+            (None, None, Err(AppendError::Log(error))) => {
+                router.fail(&slot, Remedy::Retry.because(error))
+            }
+            (None, None, Err(gap @ AppendError::Gap { .. })) => {
+                router.fail(&slot, Remedy::CopyAfresh.because(gap))
+            }
             (None, None, Err(error)) => {
                 if slot.assignment.log.bounds().end > ask.offset {
                     slot.progress.borrow_mut().clear_strikes();
                 }
-                router.strike(&slot, error);
+                let remedy = match error {
+                    AppendError::Overlap { base_offset, .. } => Remedy::CutAt(base_offset),
+                    _ => Remedy::Retry,
+                };
+                router.strike(&slot, remedy.because(error));
             }
             (None, None, Ok(()))
                 if head.high_watermark < head.last_stable_offset.max(0)
@@ -258,12 +280,17 @@ impl Driver<'_> {
     }
 }
 
-/// Why a partition fails when the source no longer has the end of the copy.
-pub(super) fn lost_tail(copy_end: i64, common_end: i64) -> String {
-    format!(
-        "the source has lost its tail: the copy ends at offset {copy_end}, and the source has the same records only \
-         up to {common_end}; the copy may hold the only ones that are left"
-    )
+/// The failure of a copy that goes on past `source_end`, where the source's log or its `epoch` ends.
+pub(super) fn lost_tail(log: &Log, epoch: Option<i32>, source_end: i64) -> Failure {
+    let copy_end = log.bounds().end;
+    let common_end = epoch
+        .map_or(Some(copy_end), |epoch| log.end_of_source_epoch(epoch))
+        .map(|end| end.min(source_end));
+    common_end.map_or(Remedy::CopyAfresh, Remedy::CutAt).because(format!(
+        "the source has lost its tail: the copy ends at offset {copy_end}, and the source has the same records \
+         at most up to {}; the copy may hold the only ones that are left",
+        common_end.unwrap_or(source_end)
+    ))
 }
 
 /// Checks the fields that the CRC does not cover against the rest of the answer.

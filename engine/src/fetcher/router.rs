@@ -10,7 +10,9 @@ use super::lane::{Lane, LaneKey};
 use super::progress::{Progress, Route, Status};
 use super::{Assignment, Finding, Report, Shard, Source};
 use crate::client::ClusterView;
+use crate::clock;
 use crate::id::{Id, TopicPartition};
+use crate::state::Failure;
 
 /// How often back-offs and other waits are looked at.
 const TICK: Duration = Duration::from_millis(200);
@@ -89,17 +91,18 @@ impl Router {
         self.source.refresh.notify_one();
     }
 
-    pub(super) fn remove(self: &Rc<Self>, partition: &TopicPartition) {
-        let removed = self.slots.borrow_mut().remove(partition);
-        if let Some(slot) = removed {
-            slot.progress.borrow_mut().handle_end(None);
-            self.place(&slot, Instant::now());
-        }
+    pub(super) fn remove(self: &Rc<Self>, partition: &TopicPartition) -> Option<Status> {
+        let (slot, now) = (self.slots.borrow_mut().remove(partition)?, Instant::now());
+        self.catch_up(&slot, now, clock::now_ms());
+        let status = slot.progress.borrow().status(&self.source.config, now);
+        slot.progress.borrow_mut().handle_end(None);
+        self.place(&slot, now);
+        Some(status)
     }
 
     pub(super) fn clear(self: &Rc<Self>) {
         let partitions: Vec<_> = self.slots.borrow().keys().cloned().collect();
-        partitions.iter().for_each(|partition| self.remove(partition));
+        partitions.iter().for_each(|partition| _ = self.remove(partition));
     }
 
     pub(super) fn status(self: &Rc<Self>, now: Instant) -> Vec<(TopicPartition, Status)> {
@@ -113,22 +116,34 @@ impl Router {
     }
 
     fn tick(self: &Rc<Self>, now: Instant) {
+        let now_ms = clock::now_ms();
         for slot in self.slots.borrow().values() {
-            let bounds = slot.assignment.log.bounds();
-            let mut progress = slot.progress.borrow_mut();
-            if let Some(lane) = self.lane_of(slot) {
-                lane.tell_contact(&slot.assignment.partition, &mut progress, bounds);
-            }
-            progress.handle_time(bounds, now);
-            if progress.wants_view() {
-                self.source.refresh.notify_one();
-            }
-            let route = progress.route(&self.source.config, now);
-            drop(progress);
+            let route = self.catch_up(slot, now, now_ms);
             if !LaneKey::serves(slot.lane.get(), route) {
                 self.place(slot, now);
             }
         }
+    }
+
+    /// Tells `slot` what time and its lane's answers have brought.
+    fn catch_up(&self, slot: &Slot, now: Instant, now_ms: i64) -> Option<Route> {
+        let Assignment { partition, log, tombstone_life_ms, .. } = &slot.assignment;
+        let (bounds, mut progress) = (log.bounds(), slot.progress.borrow_mut());
+        if let Some(lane) = self.lane_of(slot) {
+            lane.tell_contact(partition, &mut progress, bounds);
+        }
+        progress.handle_time(bounds, now);
+        if progress.wants_view() {
+            self.source.refresh.notify_one();
+        }
+        if let Some(at) = progress.complete_at() {
+            let step_ms = tombstone_life_ms.map_or(i64::MAX, |life_ms| (life_ms / 4).max(1000));
+            log.note_complete(
+                now_ms - now.saturating_duration_since(at).as_millis() as i64,
+                step_ms,
+            );
+        }
+        progress.route(&self.source.config, now)
     }
 
     fn apply(self: &Rc<Self>, view: &ClusterView, now: Instant) {
@@ -167,16 +182,16 @@ impl Router {
     }
 
     /// Tries `slot` again, unless the source has sent something wrong for it too often.
-    pub(super) fn strike(self: &Rc<Self>, slot: &Rc<Slot>, error: impl ToString) {
+    pub(super) fn strike(self: &Rc<Self>, slot: &Rc<Slot>, failure: Failure) {
         let is_final = slot.progress.borrow_mut().handle_strike();
-        if is_final { self.fail(slot, error.to_string()) } else { self.retry(slot, error) }
+        if is_final { self.fail(slot, failure) } else { self.retry(slot, failure.reason) }
     }
 
     /// Stops `slot` for good, and tells the coordinator.
-    pub(super) fn fail(self: &Rc<Self>, slot: &Rc<Slot>, reason: String) {
-        slot.progress.borrow_mut().handle_end(Some(reason.clone()));
+    pub(super) fn fail(self: &Rc<Self>, slot: &Rc<Slot>, failure: Failure) {
+        slot.progress.borrow_mut().handle_end(Some(failure.reason.clone()));
         self.place(slot, Instant::now());
-        let (reports, report) = (self.shard.reports.clone(), slot.report(Finding::Failed(reason)));
+        let (reports, report) = (self.shard.reports.clone(), slot.report(Finding::Failed(failure)));
         // The coordinator may be waiting for this shard, so the shard must not wait for it.
         tokio::task::spawn_local(async move { reports.send(report).await });
     }

@@ -18,6 +18,11 @@ pub enum AppendError {
         "a batch covers the offsets {base_offset} to {last_offset}, but the copy already ends at {end_offset}"
     )]
     Overlap { base_offset: i64, last_offset: i64, end_offset: i64 },
+    #[error(
+        "the copy has been behind for longer than the topic's delete.retention.ms, and the source has compacted what \
+         follows offset {after}; a tombstone or marker may be gone, so deleted keys could live on in the copy"
+    )]
+    Gap { after: i64 },
     #[error(transparent)]
     Log(#[from] LogError),
 }
@@ -55,6 +60,8 @@ struct End {
     offset: i64,
     stamp: i32,
     source_epoch: i32,
+    refuses_gaps: bool,
+    now_ms: i64,
 }
 
 impl End {
@@ -83,13 +90,17 @@ impl End {
         let bytes = &mut bytes[..header.size];
         accept(&mut header, bytes).map_err(invalid)?;
         let outcome = Batch { header, bytes }.outcome().map_err(invalid)?;
+        if self.refuses_gaps && header.next_offset() - self.offset != i64::from(header.record_count)
+        {
+            return Err(AppendError::Gap { after });
+        }
         if source_epoch < self.stamp {
             header.set_leader_epoch(bytes, self.stamp);
         }
         self.segment_room -= header.size;
         (self.offset, self.stamp, self.source_epoch) =
             (header.next_offset(), header.leader_epoch, source_epoch);
-        Ok(Some(Appended { header, outcome, source_epoch: Some(source_epoch) }))
+        Ok(Some(Appended { header, outcome, source_epoch: Some(source_epoch), at_ms: self.now_ms }))
     }
 }
 
@@ -115,6 +126,8 @@ impl Writer {
         &self,
         first: &Header,
         bytes: &mut [u8],
+        refuses_gaps: bool,
+        now_ms: i64,
         mut accept: impl FnMut(&mut Header, &mut [u8]) -> Result<(), BatchError>,
     ) -> Prepared {
         let mut end = {
@@ -130,6 +143,8 @@ impl Writer {
                 offset: first.base_offset.min(summary.end_offset),
                 stamp: summary.leader_epoch(),
                 source_epoch: first.leader_epoch,
+                refuses_gaps,
+                now_ms,
             }
         };
         let (mut batches, mut len) = (Vec::new(), 0);
@@ -158,19 +173,7 @@ impl Writer {
         prepared.fault.map_or(Ok(prepared.len), Err)
     }
 
-    /// Appends a batch that this node has made, at the next offset. It may use the last of the disk,
-    /// and waits for it.
-    pub fn append_own(&mut self, mut bytes: Vec<u8>) -> Result<(), LogError> {
-        let mut header = Header::parse(&bytes).ok().flatten().expect("our own batch is whole");
-        let bounds = self.log.bounds();
-        header.set_base_offset(&mut bytes, bounds.end);
-        header.set_leader_epoch(&mut bytes, bounds.leader_epoch);
-        let outcome = Batch { header, bytes: &bytes }.outcome().expect("our own batch is valid");
-        self.prepare_segment(&header)?;
-        self.publish(&bytes, &[Appended { header, outcome, source_epoch: None }], Route::Cached)
-    }
-
-    fn publish(
+    pub(super) fn publish(
         &mut self,
         bytes: &[u8],
         batches: &[Appended],

@@ -1,5 +1,6 @@
 //! What a log holds, and how each appended batch changes that. There is no I/O here.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use kmirror_io::Frozen;
@@ -7,9 +8,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use super::LogError;
+use super::completeness::Complete;
 use super::epochs::EpochHistory;
 use super::index::{Aborted, Index, OffsetEntry, TimeEntry};
-use super::transactions::OpenTransactions;
+use super::producers::Producers;
+use super::transactions::{self, OpenTransactions};
 use crate::batch::{Header, Outcome};
 
 /// Kafka's default `index.interval.bytes`.
@@ -38,6 +41,8 @@ pub(super) struct Appended {
     pub(super) outcome: Option<Outcome>,
     /// The epoch that the batch had before it was stamped, if it is mirrored.
     pub(super) source_epoch: Option<i32>,
+    /// When it was appended.
+    pub(super) at_ms: i64,
 }
 
 /// The segment that is appended to.
@@ -53,14 +58,8 @@ pub(super) struct ActiveSegment {
 }
 
 impl ActiveSegment {
-    fn add(&mut self, header: &Header) {
-        // An emptied batch keeps a timestamp that none of its records has.
-        if header.record_count > 0
-            && header.max_timestamp > self.latest.map_or(-1, |latest| latest.timestamp)
-        {
-            self.latest =
-                Some(TimeEntry { timestamp: header.max_timestamp, offset: header.last_offset });
-        }
+    pub(super) fn add(&mut self, header: &Header) {
+        self.note_timestamp(header);
         if self.size - self.offsets.last().map_or(0, |entry| entry.position) > INDEX_INTERVAL_BYTES
         {
             self.offsets
@@ -69,6 +68,16 @@ impl ActiveSegment {
             self.index_latest();
         }
         self.size += header.size;
+    }
+
+    pub(super) fn note_timestamp(&mut self, header: &Header) {
+        // An emptied batch keeps a timestamp that none of its records has.
+        if header.record_count > 0
+            && header.max_timestamp > self.latest.map_or(-1, |latest| latest.timestamp)
+        {
+            self.latest =
+                Some(TimeEntry { timestamp: header.max_timestamp, offset: header.last_offset });
+        }
     }
 
     /// Makes the time index end with the segment's greatest timestamp.
@@ -91,6 +100,16 @@ pub(super) struct Summary {
     pub(super) epochs: EpochHistory,
     pub(super) source_epochs: EpochHistory,
     pub(super) open_transactions: OpenTransactions,
+    /// Where the batches start that end the log and are all data of open transactions.
+    pub(super) unfinished_from: Option<i64>,
+    /// Whether the log has ever had a transaction marker.
+    pub(super) has_markers: bool,
+    /// Whether this node's producers append to it, and not a mirror.
+    pub(super) own: bool,
+    pub(super) producers: Producers,
+    pub(super) complete: Option<Complete>,
+    /// The files still hold what a cut has removed.
+    pub(super) cutting: bool,
     pub(super) active: ActiveSegment,
 }
 
@@ -123,6 +142,11 @@ impl Summary {
     /// Accounts for a batch at the end of the active segment. Appends and recovery both come here.
     pub(super) fn add(&mut self, batch: &Appended) {
         let header = &batch.header;
+        if self.own {
+            self.producers.add(header, batch.at_ms);
+        } else if self.start_offset == self.end_offset {
+            self.complete = Some(Complete { at_ms: batch.at_ms, first_copy: true });
+        }
         self.positioned = true;
         self.end_offset = header.next_offset();
         self.epochs.assign(header.leader_epoch, header.base_offset);
@@ -130,19 +154,13 @@ impl Summary {
             self.source_epochs.assign(epoch, header.base_offset);
         }
         self.active.add(header);
-
-        if header.producer_id < 0 || !header.is_transactional() {
-            return;
-        }
-        if !header.is_control() {
-            self.open_transactions.extend(header);
-        } else if let Some(outcome) = batch.outcome
-            && let Some(closed) = self.open_transactions.close(header.producer_id)
-            && outcome == Outcome::Abort
-        {
+        self.has_markers |= batch.outcome.is_some();
+        self.unfinished_from = transactions::is_data(header)
+            .then(|| self.unfinished_from.unwrap_or(header.base_offset));
+        if let Some(aborted) = self.open_transactions.add(header, batch.outcome) {
             self.active.aborted.recent.push(Aborted {
-                producer_id: closed.producer_id,
-                first_offset: closed.first_offset,
+                producer_id: aborted.producer_id,
+                first_offset: aborted.first_offset,
                 last_offset: header.last_offset,
                 last_stable_offset: self
                     .open_transactions
@@ -157,6 +175,7 @@ impl Summary {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SealedSegment {
     pub(super) base_offset: i64,
+    pub(super) size: usize,
     pub(super) has_aborted: bool,
 }
 
@@ -166,9 +185,19 @@ pub(super) struct Contents {
     pub(super) summary: Summary,
     pub(super) sealed: Vec<SealedSegment>,
     pub(super) active_bytes: Frozen,
+    /// Changes when bytes that were published are taken back, so that old positions are not used.
+    pub(super) generation: u64,
+    /// Whether producers may append. A log never opens that way.
+    pub(super) writable: bool,
+    /// Whether the leader epoch has begun since the log was opened.
+    pub(super) has_fresh_epoch: bool,
+    /// Whether its topic has been deleted.
+    pub(super) removed: bool,
     /// Counts changes, so that a sync can tell which it has covered.
     pub(super) revision: u64,
     pub(super) synced_revision: u64,
+    /// The batches up to this revision are durable, though no checkpoint may say so.
+    pub(super) flushed_revision: u64,
     /// Nothing is appended until this revision is synced, since recovery would misread it.
     pub(super) required_revision: u64,
     pub(super) sync_error: Option<LogError>,
@@ -191,9 +220,26 @@ impl Contents {
         self.required_revision = self.revision;
     }
 
+    /// Makes every cursor into the log useless, also one into an earlier log of the same name.
+    pub(super) fn next_generation(&mut self) {
+        static GENERATIONS: AtomicU64 = AtomicU64::new(0);
+        self.generation = GENERATIONS.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Starts a leader epoch that is `step` above any that clients have been told.
+    pub(super) fn raise_epoch(&mut self, step: i32) {
+        let summary = &mut self.summary;
+        summary.epoch_floor = summary.leader_epoch().saturating_add(step);
+        summary.epochs.assign(summary.epoch_floor, summary.end_offset);
+        self.has_fresh_epoch = true;
+        self.require_checkpoint();
+    }
+
     /// Whether appends have to wait for a sync. After one has failed, they would outrun the disk.
     pub(super) fn must_sync(&self) -> bool {
-        self.sync_error.is_some() || self.synced_revision < self.required_revision
+        self.sync_error.is_some()
+            || self.summary.cutting
+            || self.synced_revision < self.required_revision
     }
 
     /// Fails for good once the disk has lost a write.
@@ -220,6 +266,15 @@ impl Contents {
             summary.source_epochs.forget_before(offset);
             self.changed();
         }
+    }
+
+    /// The base offset and size of every segment, hidden ones included.
+    pub(super) fn segments(&self) -> impl Iterator<Item = (i64, usize)> {
+        let active = &self.summary.active;
+        self.sealed
+            .iter()
+            .map(|sealed| (sealed.base_offset, sealed.size))
+            .chain([(active.base_offset, active.size)])
     }
 
     /// The sealed segments that can hold `offset` or anything after it.

@@ -15,6 +15,9 @@ use crate::id::{Id, TopicPartition};
 const FORMAT_VERSION: u32 = 1;
 const IDENTITY_FILE: &str = "kmirror.json";
 const LOCK_FILE: &str = ".lock";
+/// Space that is set aside, so that a failover works even if another program has filled the disk.
+const RESERVE_FILE: &str = "kmirror.reserve";
+const RESERVE_BYTES: u64 = 8 << 20;
 
 /// Why a data directory cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -80,6 +83,10 @@ impl DataDirectory {
             other => parse_identity(&identity_path, &other.context("read", &identity_path)?)?,
         };
 
+        // A node on a disk that is already full is better started without it than not at all.
+        if disk::free_bytes(&path).is_ok_and(|free| free > 2 * RESERVE_BYTES) {
+            let _ = disk::allocate(&path.join(RESERVE_FILE), RESERVE_BYTES);
+        }
         Ok(Self {
             path,
             cluster_id,
@@ -93,10 +100,27 @@ impl DataDirectory {
         self.cluster_id
     }
 
+    /// Gives up the space that was set aside, if the disk is nearly full. It waits for the disk.
+    pub fn release_reserve(&self) {
+        if disk::free_bytes(&self.path).is_ok_and(|free| free < RESERVE_BYTES) {
+            let _ = fs::remove_file(self.path.join(RESERVE_FILE));
+        }
+    }
+
+    /// Removes what is left of a partition that is not open. It waits for the disk.
+    pub fn remove_log(&self, partition: &TopicPartition) -> Result<(), LogError> {
+        super::files::remove_directory(&self.log_path(partition))?;
+        disk::sync(&self.path).context("sync", &self.path)
+    }
+
+    fn log_path(&self, partition: &TopicPartition) -> PathBuf {
+        assert!(crate::id::is_legal_name(&partition.topic));
+        self.path.join(partition.to_string())
+    }
+
     /// Opens or creates a partition's log. The topic's name must be legal. It waits for the disk.
     pub fn open_log(&self, partition: &TopicPartition, topic_id: Id) -> Result<Arc<Log>, LogError> {
-        assert!(crate::id::is_legal_name(&partition.topic));
-        Log::open(self.path.join(partition.to_string()), topic_id, Arc::clone(&self.settings))
+        Log::open(self.log_path(partition), topic_id, Arc::clone(&self.settings))
     }
 }
 

@@ -47,6 +47,18 @@ impl EpochHistory {
         })
     }
 
+    /// Forgets the epochs that start at `offset` or later.
+    pub(super) fn forget_from(&mut self, offset: i64) {
+        self.0.retain(|&(_, start)| start < offset);
+    }
+
+    /// The first offset that is known to be in an epoch above `epoch`, if anything before it is known
+    /// not to be.
+    pub(super) fn first_after(&self, epoch: i32, end_offset: i64) -> Option<i64> {
+        let later = self.0.iter().position(|&(known, _)| known > epoch).unwrap_or(self.0.len());
+        (later > 0).then(|| self.0.get(later).map_or(end_offset, |&(_, start)| start))
+    }
+
     /// Forgets the epochs that ended before `offset`.
     pub(super) fn forget_before(&mut self, offset: i64) {
         self.0.drain(..self.0.partition_point(|&(_, start)| start < offset).saturating_sub(1));

@@ -1,6 +1,6 @@
 //! The names of a log's files, and writes that are made durable later.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, OpenOptions};
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use super::error::{Context, LogError};
 
 pub(super) const LOG: &str = "log";
+pub(super) const ABORTED: &str = "txnindex";
 pub(super) const PARTITION_METADATA: &str = "partition.metadata";
 pub(super) const LEADER_EPOCHS: &str = "leader-epoch-checkpoint";
 
@@ -16,17 +17,46 @@ pub(super) fn segment_file(directory: &Path, base_offset: i64, extension: &str) 
     directory.join(format!("{base_offset:020}.{extension}"))
 }
 
+/// What a directory has of one segment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Listed {
+    pub(super) size: usize,
+    pub(super) has_aborted: bool,
+}
+
+/// The segments in `directory` by base offset. One that lacks its `.log` has the size 0.
+pub(super) fn list_segments(directory: &Path) -> Result<BTreeMap<i64, Listed>, LogError> {
+    let mut segments = BTreeMap::<_, Listed>::new();
+    for entry in fs::read_dir(directory).context("list", directory)? {
+        let entry = entry.context("list", directory)?;
+        match entry.file_name().to_str().and_then(parse_segment_file) {
+            Some((base, LOG)) => {
+                segments.entry(base).or_default().size =
+                    entry.metadata().context("list", directory)?.len() as usize
+            }
+            Some((base, ABORTED)) => segments.entry(base).or_default().has_aborted = true,
+            _ => {}
+        }
+    }
+    Ok(segments)
+}
+
 /// The base offset and extension of a segment's file.
-pub(super) fn parse_segment_file(name: &str) -> Option<(i64, &str)> {
+fn parse_segment_file(name: &str) -> Option<(i64, &str)> {
     let (digits, extension) = name.split_once('.')?;
     Some((digits.parse().ok().filter(|_| digits.len() == 20)?, extension))
 }
 
 pub(super) fn remove(path: &Path) -> Result<(), LogError> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        other => other.context("remove", path),
-    }
+    ignore_missing(fs::remove_file(path)).context("remove", path)
+}
+
+pub(super) fn remove_directory(path: &Path) -> Result<(), LogError> {
+    ignore_missing(fs::remove_dir_all(path)).context("remove", path)
+}
+
+fn ignore_missing(removed: std::io::Result<()>) -> std::io::Result<()> {
+    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 /// Files and directories that have been changed and not yet synced.

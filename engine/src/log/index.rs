@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 
+use super::contents::ActiveSegment;
 use super::error::{Context, LogError};
 use super::files::{self, Unsynced};
 
@@ -79,7 +80,7 @@ pub struct Aborted {
 }
 
 impl Entry for Aborted {
-    const EXTENSION: &str = "txnindex";
+    const EXTENSION: &str = files::ABORTED;
     const SIZE: usize = 34;
 
     fn encode(&self, _: i64, out: &mut Vec<u8>) {
@@ -116,6 +117,20 @@ impl<E> Default for Index<E> {
 }
 
 impl<E: Entry> Index<E> {
+    /// The index that is left of a file when only the entries that are `before` stay.
+    pub(super) fn stored_before(
+        directory: &Path,
+        base: i64,
+        before: impl Fn(&E) -> bool,
+    ) -> Result<Self, LogError> {
+        let file = IndexFile::open(directory, base, None)?;
+        Ok(Self {
+            stored_count: file.partition_point(&before)?,
+            last_stored: file.last_where(before)?,
+            recent: Vec::new(),
+        })
+    }
+
     pub(super) fn last(&self) -> Option<E> {
         self.recent.last().copied().or(self.last_stored)
     }
@@ -147,13 +162,14 @@ impl<E: Entry> Index<E> {
         (self.stored_count, self.last_stored) = (copy.stored_count, copy.last_stored);
     }
 
-    /// Makes the file end with the stored entries, after a restart.
-    pub(super) fn trim_file(&self, directory: &Path, base: i64) -> Result<(), LogError> {
+    /// Makes the file end with the stored entries, after a restart or a cut.
+    fn trim_file(&self, directory: &Path, base: i64) -> Result<(), LogError> {
         let file = IndexFile::<E>::open(directory, base, None)?;
         if file.count < self.stored_count {
             return Err(LogError::damaged(&file.path, "it has fewer entries than were synced"));
         } else if file.count > self.stored_count {
             Unsynced::default().write(&file.path, self.stored_count * E::SIZE as u64, &[])?;
+            kmirror_io::disk::sync(&file.path).context("sync", &file.path)?;
         }
         Ok(())
     }
@@ -218,7 +234,22 @@ pub(super) fn last_where<E: Copy>(entries: &[E], before: impl Fn(&E) -> bool) ->
 /// Removes all files of a segment.
 pub(super) fn remove_segment(directory: &Path, base: i64) -> Result<(), LogError> {
     // The log goes last, so that a crash leaves no index without it.
-    [OffsetEntry::EXTENSION, TimeEntry::EXTENSION, Aborted::EXTENSION, files::LOG]
-        .iter()
-        .try_for_each(|extension| files::remove(&files::segment_file(directory, base, extension)))
+    [
+        OffsetEntry::EXTENSION,
+        TimeEntry::EXTENSION,
+        Aborted::EXTENSION,
+        super::transactions::EXTENSION,
+        files::LOG,
+    ]
+    .iter()
+    .try_for_each(|extension| files::remove(&files::segment_file(directory, base, extension)))
+}
+
+impl ActiveSegment {
+    /// Makes the index files end with what is stored of them.
+    pub(super) fn trim_indexes(&self, directory: &Path) -> Result<(), LogError> {
+        self.offsets.trim_file(directory, self.base_offset)?;
+        self.times.trim_file(directory, self.base_offset)?;
+        self.aborted.trim_file(directory, self.base_offset)
+    }
 }

@@ -10,12 +10,16 @@
 
 mod append;
 mod checkpoint;
+mod completeness;
 mod contents;
+mod cut;
 mod directory;
 mod epochs;
 mod error;
 mod files;
 mod index;
+mod own;
+mod producers;
 mod read;
 mod recovery;
 mod search;
@@ -27,19 +31,24 @@ mod writer;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use tokio::sync::Notify;
 
 pub use append::{AppendError, Route};
+pub use completeness::TombstoneRisk;
 pub use contents::Bounds;
 use contents::Contents;
+pub use cut::Loss;
 pub use directory::{DataDirectory, DirectoryError};
 pub use epochs::EpochEnd;
 pub use error::LogError;
+pub use own::MirroredEnd;
+pub use producers::Placed;
 pub use read::{Cursor, Pace, ReadError, ReadRequest};
 pub use search::Found;
 pub use sync::{Thoroughness, sync};
+pub use transactions::OpenTransaction;
 pub use writer::Writer;
 
 /// What all logs of a node have in common.
@@ -53,7 +62,12 @@ pub struct LogSettings {
 /// One partition's records.
 pub struct Log {
     directory: PathBuf,
+    topic_id: crate::id::Id,
     settings: Arc<LogSettings>,
+    /// Read while sealed files are used, and written while they change. It comes before `durable`,
+    /// which comes before `contents`.
+    files: RwLock<()>,
+    flushing: Mutex<()>,
     /// Never held across I/O, so shards may take it.
     contents: Mutex<Contents>,
     /// Held across I/O, so only background threads take it.
@@ -66,6 +80,14 @@ pub struct Log {
 impl Log {
     fn contents(&self) -> MutexGuard<'_, Contents> {
         self.contents.lock().expect("no thread panics under this lock")
+    }
+
+    fn read_files(&self) -> RwLockReadGuard<'_, ()> {
+        self.files.read().expect("no thread panics under this lock")
+    }
+
+    fn change_files(&self) -> RwLockWriteGuard<'_, ()> {
+        self.files.write().expect("no thread panics under this lock")
     }
 
     fn durable(&self) -> MutexGuard<'_, sync::Durable> {
@@ -88,6 +110,18 @@ impl Log {
     pub fn end_of_epoch(&self, epoch: i32) -> Option<EpochEnd> {
         let summary = &self.contents().summary;
         summary.epochs.end_of(epoch, summary.leader_epoch(), summary.end_offset)
+    }
+
+    /// Where `epoch` ends, if this log has had that very epoch.
+    pub fn end_of_known_epoch(&self, epoch: i32) -> Option<i64> {
+        let end = self.end_of_epoch(epoch)?.end_offset;
+        (self.epoch_at(end - 1) == Some(epoch)).then_some(end)
+    }
+
+    /// Where the records end that the source wrote in `epoch` or before, if that is known.
+    pub fn end_of_source_epoch(&self, epoch: i32) -> Option<i64> {
+        let summary = &self.contents().summary;
+        summary.source_epochs.first_after(epoch, summary.end_offset)
     }
 
     /// The leader epoch in which `offset` was written.

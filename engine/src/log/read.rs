@@ -1,5 +1,6 @@
 //! Reads batches from the mapped segments, without a copy.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::Ordering;
 
@@ -9,10 +10,11 @@ use kmirror_io::Frozen;
 use super::error::{Context, LogError};
 use super::index::{self, Aborted, IndexFile, OffsetEntry};
 use super::{Bounds, Log, files};
-use crate::batch::{HEADER_SIZE, Header};
+use crate::batch::{Batch, BatchError, HEADER_SIZE, Header};
 
 /// How much is made ready at a time while looking for the first batch.
 const SEEK_WINDOW: usize = 64 << 10;
+const SCAN_WINDOW: usize = 4 << 20;
 /// How many entries of a transaction index are read at a time.
 const ABORTED_STEP: u64 = 512;
 
@@ -62,12 +64,21 @@ pub enum ReadError {
     Log(#[from] LogError),
 }
 
+impl ReadError {
+    /// For a patient read that does not look at the log's bounds.
+    fn into_log_error(self) -> LogError {
+        let Self::Log(error) = self else { unreachable!("only the disk can fail such a read") };
+        error
+    }
+}
+
 /// Where a reader of one log left off, which saves its next read the indexes.
 #[derive(Clone, Debug, Default)]
 pub struct Cursor(Option<Place>);
 
 #[derive(Clone, Debug)]
 struct Place {
+    generation: u64,
     offset: i64,
     segment_base: i64,
     position: usize,
@@ -127,7 +138,11 @@ impl Log {
         cursor: &mut Cursor,
         pace: Pace,
     ) -> Result<Read, ReadError> {
-        let bounds = self.bounds();
+        let _files = (pace == Pace::Patient).then(|| self.read_files());
+        let (bounds, generation) = {
+            let contents = self.contents();
+            (contents.summary.bounds(), contents.generation)
+        };
         if !(bounds.start..=bounds.end).contains(&request.offset) {
             return Err(ReadError::OutOfRange);
         }
@@ -152,18 +167,66 @@ impl Log {
         if request.committed && window.position > start {
             read.aborted = self.aborted_between(request.offset, read.next_offset, pace)?;
         }
+        // Only a read on a shard can be overtaken by a cut.
+        if self.contents().generation != generation {
+            return Err(ReadError::Cold);
+        }
         read.records = window.bytes.share(start..window.position);
         if !window.sealed {
             self.wanted_from.fetch_min(start, Ordering::Relaxed);
         }
         let sealed_bytes = window.sealed.then_some(window.bytes);
         cursor.0 = Some(Place {
+            generation,
             offset: read.next_offset,
             segment_base: window.base,
             position: window.position,
             sealed_bytes,
         });
         Ok(read)
+    }
+
+    /// The segment, position and header of the first batch that ends at or after `offset`.
+    pub(super) fn locate(&self, offset: i64) -> Result<Option<(i64, usize, Header)>, LogError> {
+        let _files = self.read_files();
+        let find = || {
+            let Some(mut window) = self.seek(offset, &Cursor::default(), Pace::Patient)? else {
+                return Ok(None);
+            };
+            Ok(window.header(0)?.map(|header| (window.base, window.position, header)))
+        };
+        find().map_err(ReadError::into_log_error)
+    }
+
+    /// Shows `visit` each batch that has an offset in `offsets`, hidden or not, within one segment.
+    pub(super) fn scan_stored(
+        &self,
+        offsets: Range<i64>,
+        mut visit: impl FnMut(Batch<'_>) -> Result<(), BatchError>,
+    ) -> Result<(), LogError> {
+        let _files = self.read_files();
+        let mut walk = || {
+            let Some(mut window) = self.seek(offsets.start, &Cursor::default(), Pace::Patient)?
+            else {
+                return Ok(());
+            };
+            while let Some(header) =
+                window.header(SCAN_WINDOW)?.filter(|header| header.base_offset < offsets.end)
+            {
+                window.make_ready(header.size, SCAN_WINDOW)?;
+                let batch =
+                    Batch { header, bytes: &window.bytes[window.position..][..header.size] };
+                visit(batch).map_err(|cause| {
+                    LogError::damaged(
+                        &self.directory,
+                        format!("the batch at offset {}: {cause}", header.base_offset),
+                    )
+                })?;
+                window.position += header.size;
+            }
+            Ok(())
+        };
+        walk().map_err(ReadError::into_log_error)
     }
 
     /// Finds the first batch that ends at or after `offset`.
@@ -205,9 +268,12 @@ impl Log {
                 )
             }
         };
+        let place = cursor
+            .0
+            .as_ref()
+            .filter(|place| (place.generation, place.segment_base) == (contents.generation, base));
         drop(contents);
 
-        let place = cursor.0.as_ref().filter(|place| place.segment_base == base);
         let position = match (place.filter(|place| place.offset == offset), recent) {
             (Some(place), _) => place.position,
             (None, Some(entry)) => entry.position,

@@ -3,22 +3,24 @@
 //! The checkpoint says how much of the active segment is durable. From there on, the log goes as far
 //! as the batches are whole: a kill can cut off the last write, and a machine crash can leave holes.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
 
 use kmirror_io::{Appender, Frozen};
 
 use super::checkpoint::Checkpoint;
 use super::contents::{Appended, Contents, SealedSegment, Summary};
+use super::cut::cut_files;
 use super::error::{Context, LogError};
-use super::index::{self, Aborted, Entry};
+use super::files::Listed;
+use super::index;
 use super::sync::Durable;
 use super::writer::{Tip, fits};
 use super::{Log, LogSettings, files};
 use crate::batch::{Batch, HEADER_SIZE, Header};
+use crate::clock;
 use crate::id::Id;
 
 impl Log {
@@ -32,7 +34,7 @@ impl Log {
         settings: Arc<LogSettings>,
     ) -> Result<Arc<Self>, LogError> {
         fs::create_dir_all(&directory).context("create", &directory)?;
-        let checkpoint = Checkpoint::read(&directory)?.unwrap_or_else(|| Checkpoint {
+        let mut checkpoint = Checkpoint::read(&directory)?.unwrap_or_else(|| Checkpoint {
             topic_id: topic_id.to_string(),
             ..Checkpoint::default()
         });
@@ -42,6 +44,11 @@ impl Log {
             return Err(LogError::damaged(&directory, what));
         }
         let mut contents = Contents::default();
+        contents.next_generation();
+        if std::mem::take(&mut checkpoint.summary.cutting) {
+            cut_files(&directory, &checkpoint.summary.active, false)?;
+            contents.require_checkpoint();
+        }
         contents.sealed = find_sealed(&directory, &checkpoint)?;
         contents.summary = checkpoint.summary;
         if contents.sealed_from(contents.summary.start_offset).len() != checkpoint.sealed_count {
@@ -50,9 +57,7 @@ impl Log {
 
         let active = &contents.summary.active;
         let (base, synced_size) = (active.base_offset, active.size);
-        active.offsets.trim_file(&directory, base)?;
-        active.times.trim_file(&directory, base)?;
-        active.aborted.trim_file(&directory, base)?;
+        active.trim_indexes(&directory)?;
         let path = files::segment_file(&directory, base, files::LOG);
         // What is erased must stay erased, or a later crash could join it to newer batches.
         if replay(&path, &mut contents.summary)? || checkpoint.sequence == 0 {
@@ -63,13 +68,15 @@ impl Log {
         contents.active_bytes = file.frozen().clone();
 
         let durable = Durable {
-            topic_id: checkpoint.topic_id,
             sequence: checkpoint.sequence,
             segment: (contents.revision == 0).then_some((base, synced_size)),
             epochs: None,
         };
         Ok(Arc::new(Self {
             directory,
+            topic_id,
+            files: RwLock::new(()),
+            flushing: Mutex::new(()),
             settings,
             contents: Mutex::new(contents),
             durable: Mutex::new(durable),
@@ -81,40 +88,26 @@ impl Log {
 
 /// Lists the sealed segments, and removes the empty ones that an interrupted roll has left.
 fn find_sealed(directory: &Path, checkpoint: &Checkpoint) -> Result<Vec<SealedSegment>, LogError> {
-    let mut sizes = BTreeMap::new();
-    let mut with_aborted = BTreeSet::new();
-    for entry in fs::read_dir(directory).context("list", directory)? {
-        let entry = entry.context("list", directory)?;
-        match entry.file_name().to_str().and_then(files::parse_segment_file) {
-            Some((base, files::LOG)) => {
-                _ = sizes.insert(base, entry.metadata().context("list", directory)?.len())
-            }
-            Some((base, Aborted::EXTENSION)) => _ = with_aborted.insert(base),
-            _ => {}
-        }
-    }
+    let mut listed = files::list_segments(directory)?;
     let active = &checkpoint.summary.active;
-    let active_size = sizes.remove(&active.base_offset).unwrap_or(0);
-    let unknown = sizes.range(active.base_offset..).any(|(_, &size)| size > 0);
+    let active_size = listed.remove(&active.base_offset).unwrap_or_default().size;
+    let unknown = listed.range(active.base_offset..).any(|(_, segment)| segment.size > 0);
     if unknown || (checkpoint.sequence == 0 && active_size > 0) {
         return Err(LogError::damaged(
             directory,
             "its checkpoint is missing or older than its segments",
         ));
-    } else if active_size < active.size as u64 {
+    } else if active_size < active.size {
         return Err(LogError::damaged(
             directory,
             "its last segment is missing or shorter than what was synced",
         ));
     }
     let mut sealed = Vec::new();
-    for (base_offset, size) in sizes {
+    for (base_offset, Listed { size, has_aborted }) in listed {
         match size {
             0 => index::remove_segment(directory, base_offset)?,
-            _ => sealed.push(SealedSegment {
-                base_offset,
-                has_aborted: with_aborted.contains(&base_offset),
-            }),
+            _ => sealed.push(SealedSegment { base_offset, size, has_aborted }),
         }
     }
     Ok(sealed)
@@ -123,17 +116,20 @@ fn find_sealed(directory: &Path, checkpoint: &Checkpoint) -> Result<Vec<SealedSe
 /// Adds the batches that were appended after the checkpoint, and says whether the file went on there.
 fn replay(path: &Path, summary: &mut Summary) -> Result<bool, LogError> {
     let synced_size = summary.active.size;
-    if !fs::metadata(path).is_ok_and(|metadata| metadata.len() > synced_size as u64) {
+    let Some(metadata) =
+        fs::metadata(path).ok().filter(|metadata| metadata.len() > synced_size as u64)
+    else {
         return Ok(false);
-    }
+    };
+    let at_ms = clock::to_ms(metadata.modified().context("open", path)?);
     let bytes = Frozen::open(path).context("open", path)?;
-    while let Some(batch) = next_intact(&bytes, summary).context("read", path)? {
+    while let Some(batch) = next_intact(&bytes, summary, at_ms).context("read", path)? {
         summary.add(&batch);
     }
     Ok(true)
 }
 
-fn next_intact(bytes: &Frozen, summary: &Summary) -> std::io::Result<Option<Appended>> {
+fn next_intact(bytes: &Frozen, summary: &Summary, at_ms: i64) -> std::io::Result<Option<Appended>> {
     let position = summary.active.size;
     let load = |len: usize| bytes.load(position..bytes.len().min(position + len));
     load(HEADER_SIZE)?;
@@ -148,8 +144,8 @@ fn next_intact(bytes: &Frozen, summary: &Summary) -> std::io::Result<Option<Appe
         header.verify(batch.bytes).ok().filter(|()| continues)?;
         // A source epoch that its stamp does not show was put in a checkpoint beforehand.
         let shown = summary.stamp_shows(header.leader_epoch).then_some(header.leader_epoch);
-        let source_epoch = shown.or(summary.source_epochs.latest());
-        Some(Appended { header, outcome: batch.outcome().ok()?, source_epoch })
+        let source_epoch = shown.or(summary.source_epochs.latest()).filter(|_| !summary.own);
+        Some(Appended { header, outcome: batch.outcome().ok()?, source_epoch, at_ms })
     };
     Ok(intact())
 }

@@ -143,6 +143,7 @@ impl Log {
     /// Consults the time index of the segment that has `offset`.
     fn hint(&self, offset: i64, timestamp: i64) -> Result<Hint, LogError> {
         let before = |entry: &TimeEntry| entry.timestamp <= timestamp;
+        let _files = self.read_files();
         let contents = self.contents();
         let active = &contents.summary.active;
         let (base, stored_count, latest, recent) = match contents.sealed_from(offset).first() {

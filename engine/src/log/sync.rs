@@ -1,6 +1,7 @@
 //! Makes logs durable: first their files, then the checkpoints that vouch for them.
 
 use std::fs::File;
+use std::path::Path;
 use std::sync::{Arc, MutexGuard};
 
 use kmirror_io::disk;
@@ -29,7 +30,6 @@ pub enum Thoroughness {
 /// What is on the disk.
 #[derive(Debug, Default)]
 pub(super) struct Durable {
-    pub(super) topic_id: String,
     /// Of the latest checkpoint, or zero.
     pub(super) sequence: u64,
     /// The base offset and size of the active segment in that checkpoint.
@@ -45,6 +45,7 @@ pub fn sync(logs: &[Arc<Log>], thoroughness: Thoroughness) -> Vec<LogError> {
     // Two syncs that overlap take their locks in the same order.
     logs.sort_by_key(|log| Arc::as_ptr(log));
     let mut jobs: Vec<_> = logs.into_iter().map(|log| Job::new(log, thoroughness)).collect();
+    jobs.retain(|job| !job.log.contents().removed);
     jobs.iter_mut().for_each(|job| job.step(|job| job.write_files(thoroughness)));
     flush(&mut jobs);
     jobs.iter_mut().for_each(|job| {
@@ -64,6 +65,31 @@ impl Log {
             has_entries = !(active.offsets.recent.is_empty() && active.times.recent.is_empty());
         }
         has_entries || contents.revision > contents.synced_revision
+    }
+
+    /// Names the log's present contents, for [`Log::flush`].
+    pub fn revision(&self) -> u64 {
+        self.contents().revision
+    }
+
+    /// Makes the batches up to `revision` durable, which is all that recovery needs to keep them.
+    /// Callers that wait their turn here are mostly served by one sync. It waits for the disk.
+    pub fn flush(&self, revision: u64) -> Result<(), LogError> {
+        let _turn = self.flushing.lock().expect("no thread panics under this lock");
+        let contents = self.contents();
+        contents.check_writes()?;
+        if contents.flushed_revision.max(contents.synced_revision) >= revision {
+            return Ok(());
+        }
+        let (covered, path) = (
+            contents.revision,
+            files::segment_file(&self.directory, contents.summary.active.base_offset, files::LOG),
+        );
+        drop(contents);
+        sync_file(&path).inspect_err(|error| self.note_failure(error))?;
+        let mut contents = self.contents();
+        contents.flushed_revision = covered;
+        contents.check_writes()
     }
 
     /// Syncs this log alone.
@@ -90,7 +116,7 @@ impl<'a> Job<'a> {
         }
         let checkpoint = Checkpoint {
             sequence: durable.sequence + 1,
-            topic_id: durable.topic_id.clone(),
+            topic_id: log.topic_id.to_string(),
 
             sealed_count: contents.sealed_from(contents.summary.start_offset).len(),
             summary: contents.summary.clone(),
@@ -111,7 +137,7 @@ impl<'a> Job<'a> {
         let active = &mut summary.active;
         let base = active.base_offset;
         if self.durable.sequence == 0 {
-            let text = format!("version: 0\ntopic_id: {}", self.durable.topic_id);
+            let text = format!("version: 0\ntopic_id: {}", self.log.topic_id);
             unsynced.write(&directory.join(files::PARTITION_METADATA), 0, text.as_bytes())?;
             directory.parent().inspect(|parent| unsynced.add(parent));
         }
@@ -144,12 +170,7 @@ impl<'a> Job<'a> {
     }
 
     fn sync_files(&mut self) -> Result<(), LogError> {
-        self.unsynced.0.iter().try_for_each(|path| {
-            File::open(path)
-                .context("open", path)?
-                .sync_data()
-                .map_err(|cause| LogError::write_lost(path, cause))
-        })
+        self.unsynced.0.iter().try_for_each(|path| sync_file(path))
     }
 
     fn finish(mut self) -> Option<LogError> {
@@ -170,6 +191,13 @@ impl<'a> Job<'a> {
         self.durable.epochs = Some(summary.epochs);
         None
     }
+}
+
+fn sync_file(path: &Path) -> Result<(), LogError> {
+    File::open(path)
+        .context("open", path)?
+        .sync_data()
+        .map_err(|cause| LogError::write_lost(path, cause))
 }
 
 fn flush(jobs: &mut [Job<'_>]) {

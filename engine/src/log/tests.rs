@@ -46,8 +46,9 @@ impl Rig {
             if !writer.has_room(&first) {
                 writer.make_room(&first)?;
             }
-            let prepared = writer
-                .prepare(&first, bytes, |header, batch| producer_ids().rewrite(header, batch));
+            let prepared = writer.prepare(&first, bytes, false, 0, |header, batch| {
+                producer_ids().rewrite(header, batch)
+            });
             let taken = writer.append(prepared, bytes, Route::Cached)?;
             bytes = &mut bytes[taken..];
         }
@@ -211,6 +212,53 @@ fn a_torn_checkpoint_leaves_the_one_before() {
     assert_eq!(rig.base_offsets(), [0, 1]);
 }
 
+#[test]
+fn a_reader_keeps_its_bytes_through_a_cut() {
+    let rig = Rig::new(1 << 20);
+    rig.append(&[plain(0, 50), plain(50, 50)]);
+    let before = rig.read(50, 1, false, &mut Cursor::default()).records;
+    rig.log.blocking_writer().cut(Some(70)).unwrap();
+    rig.append(&[Sample { value_size: 7, ..plain(50, 1) }]);
+    assert_eq!(before, plain(50, 50).bytes());
+    assert_eq!((rig.base_offsets(), rig.log.bounds().leader_epoch), (vec![0, 50], 1000));
+}
+
+#[test]
+fn a_cut_at_the_log_start_empties_the_log_and_saves_all_of_it() {
+    let mut rig = Rig::new(1024);
+    (0..3).for_each(|batch| rig.append(&[plain(batch * 9, 9)]));
+    rig.log.advance_start(10);
+    let loss = rig.log.measure_cut(Some(12), usize::MAX).unwrap().unwrap();
+    assert_eq!((loss.end, loss.records), (None, 17));
+    rig.log.blocking_writer().cut(Some(12)).unwrap();
+    rig.restart();
+    assert_eq!((rig.log.position(), rig.log.bounds().end), (None, 0));
+    assert_eq!(
+        fs::read(loss.saved_in.join("00000000000000000000.log")).unwrap(),
+        plain(0, 9).bytes()
+    );
+}
+
+#[test]
+fn a_failover_goes_back_only_over_unfinished_transactions_and_aborts_the_rest() {
+    let rig = Rig::new(1 << 20);
+    rig.append(&[
+        transactional(0, 2, 1),
+        plain(2, 2),
+        transactional(4, 2, 2),
+        transactional(6, 2, 1),
+    ]);
+    let end = rig.log.mirrored_end().unwrap();
+    assert_eq!((end.offset, end.open_transactions.len()), (4, 2));
+    let mut writer = rig.log.blocking_writer();
+    assert!(writer.open_for_writes().is_err());
+    writer.cut(Some(end.offset)).unwrap();
+    writer.end_mirroring();
+    writer.abort_transactions(0).unwrap();
+    let read = rig.read(0, 1 << 20, true, &mut Cursor::default());
+    assert_eq!((read.bounds.stable, read.aborted.len(), read.aborted[0].first_offset), (5, 1, 0));
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     /// For each batch: the gap before it, its producer, its kind, its timestamp and its size.
@@ -218,6 +266,8 @@ enum Step {
     NewEpoch,
     Sync(Thoroughness),
     Restart,
+    /// At this share of the log, in percent.
+    Cut(i64),
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
@@ -228,6 +278,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         1 => Just(Step::Sync(Thoroughness::Routine)),
         1 => Just(Step::Sync(Thoroughness::Complete)),
         1 => Just(Step::Restart),
+        1 => (40i64..110).prop_map(Step::Cut),
     ];
     vec(step, 1..25)
 }
@@ -253,6 +304,34 @@ fn play(rig: &mut Rig, steps: Vec<Step>) -> Vec<Sample> {
             Step::NewEpoch => epoch += 2,
             Step::Sync(thoroughness) => rig.log.sync(thoroughness).unwrap(),
             Step::Restart => rig.restart(),
+            Step::Cut(percent) => {
+                // A cut inside a gap would end the log where no batch does.
+                let Some(first) =
+                    all.get(all.len() * percent as usize / 100).filter(|_| all.len() > 2)
+                else {
+                    continue;
+                };
+                let kept =
+                    all.iter().take_while(|sample| sample.base_offset < first.base_offset).count();
+                let offset = all[kept - 1].base_offset + all[kept - 1].count;
+                let loss = rig.log.measure_cut(Some(offset), usize::MAX).unwrap().unwrap();
+                rig.log.blocking_writer().cut(Some(offset)).unwrap();
+                let saved: u64 = fs::read_dir(&loss.saved_in)
+                    .unwrap()
+                    .map(|file| file.unwrap().metadata().unwrap().len())
+                    .sum();
+                let gone = all.split_off(kept);
+                let records: i64 = gone
+                    .iter()
+                    .filter(|sample| sample.outcome.is_none())
+                    .map(|sample| sample.count)
+                    .sum();
+                assert_eq!(
+                    (loss.bytes, saved, loss.records),
+                    (concatenate(&gone).len() as u64, loss.bytes, records as u64)
+                );
+                epoch = epoch.max(rig.log.bounds().leader_epoch);
+            }
         }
     }
     all

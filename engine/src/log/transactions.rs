@@ -1,10 +1,18 @@
 //! The transactions of a log that have no marker yet.
 
 use std::collections::{BTreeMap, HashMap};
+use std::io::ErrorKind;
+use std::path::Path;
 
+use kmirror_io::disk;
 use serde::{Deserialize, Serialize};
 
-use crate::batch::Header;
+use super::error::{Context, LogError};
+use super::files;
+use crate::batch::{Header, Outcome};
+use crate::protocol::admin::to_json;
+
+pub(super) const EXTENSION: &str = "kmirror-open";
 
 /// A transaction that has records in the log and no marker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,18 +36,55 @@ impl OpenTransactions {
         self.by_first_offset.keys().next().copied()
     }
 
-    /// Notes a batch of transactional data.
-    pub(super) fn extend(&mut self, header: &Header) {
-        let Header { producer_id, producer_epoch, .. } = *header;
-        let first_offset = *self.first_offsets.entry(producer_id).or_insert(header.base_offset);
-        self.by_first_offset
-            .insert(first_offset, OpenTransaction { producer_id, producer_epoch, first_offset });
+    /// Oldest first.
+    pub(super) fn iter(&self) -> impl Iterator<Item = OpenTransaction> {
+        self.by_first_offset.values().copied()
     }
 
-    /// Notes a marker, and returns the transaction that it ends. Markers can be repeated.
-    pub(super) fn close(&mut self, producer_id: i64) -> Option<OpenTransaction> {
-        self.by_first_offset.remove(&self.first_offsets.remove(&producer_id)?)
+    /// Notes any batch, and returns the transaction that it aborts. Markers can be repeated.
+    pub(super) fn add(
+        &mut self,
+        header: &Header,
+        outcome: Option<Outcome>,
+    ) -> Option<OpenTransaction> {
+        let Header { producer_id, producer_epoch, .. } = *header;
+        if is_data(header) {
+            let first_offset = *self.first_offsets.entry(producer_id).or_insert(header.base_offset);
+            self.by_first_offset.insert(
+                first_offset,
+                OpenTransaction { producer_id, producer_epoch, first_offset },
+            );
+            return None;
+        }
+        let outcome = outcome?;
+        self.by_first_offset
+            .remove(&self.first_offsets.remove(&producer_id)?)
+            .filter(|_| outcome == Outcome::Abort)
     }
+
+    /// Stores these as the transactions that are open where a segment starts, for a later cut.
+    pub(super) fn store(&self, directory: &Path, base_offset: i64) -> Result<(), LogError> {
+        let path = files::segment_file(directory, base_offset, EXTENSION);
+        if self.by_first_offset.is_empty() {
+            return files::remove(&path);
+        }
+        disk::replace(&path, &to_json(self)[..]).context("write", &path)
+    }
+
+    /// The transactions that are open where a segment starts.
+    pub(super) fn load(directory: &Path, base_offset: i64) -> Result<Self, LogError> {
+        let path = files::segment_file(directory, base_offset, EXTENSION);
+        match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
+            read => serde_json::from_slice(&read.context("read", &path)?)
+                .map_err(|cause| LogError::damaged(&path, cause)),
+        }
+    }
+}
+
+/// Whether a batch holds records of a transaction that Kafka would track.
+pub(super) fn is_data(header: &Header) -> bool {
+    header.producer_id >= 0 && header.is_transactional() && !header.is_control()
 }
 
 impl From<Vec<OpenTransaction>> for OpenTransactions {

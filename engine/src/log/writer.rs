@@ -7,6 +7,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::contents::{ActiveSegment, Contents, SealedSegment};
 use super::error::{Context, LogError};
+use super::transactions::OpenTransactions;
 use super::write_behind::WriteBehind;
 use super::{Log, Thoroughness, files, index};
 use crate::batch::Header;
@@ -43,7 +44,7 @@ impl Log {
 }
 
 impl Writer {
-    /// Whether the source's batch `first` can be appended without a wait.
+    /// Whether the batch `first` can be appended without a wait.
     pub fn has_room(&self, first: &Header) -> bool {
         let contents = self.log.contents();
         !contents.must_sync()
@@ -65,12 +66,16 @@ impl Writer {
 
     /// Sees to it that the active segment can take the batch, and that a checkpoint names it.
     pub(super) fn prepare_segment(&mut self, first: &Header) -> Result<(), LogError> {
+        self.finish_cut()?;
         let contents = self.log.contents();
         contents.check_writes()?;
         let (must_roll, must_sync) = (self.must_roll(&contents, first), contents.must_sync());
         drop(contents);
         match (must_roll, must_sync) {
-            (true, _) => self.roll(first.base_offset, |_| ()),
+            (true, _) => {
+                let open = self.log.contents().summary.open_transactions.clone();
+                self.roll(first.base_offset, &open, |_| ())
+            }
             (false, true) => self.log.sync(Thoroughness::Routine),
             (false, false) => Ok(()),
         }
@@ -92,26 +97,45 @@ impl Writer {
             return Ok(());
         }
         drop(contents);
-        self.roll(offset, |contents| {
+        self.finish_cut()?;
+        self.roll(offset, &OpenTransactions::default(), |contents| {
             let summary = &mut contents.summary;
             summary.positioned = true;
             summary.end_offset = offset;
             // Their markers, and the epoch that precedes `offset`, are among what is gone.
-            summary.open_transactions = Default::default();
+            (summary.open_transactions, summary.unfinished_from) = Default::default();
             summary.source_epochs = Default::default();
             contents.advance_start(offset);
         })
     }
 
+    /// Deletes the log with all its files. It waits for the disk.
+    pub fn remove(self) -> Result<(), LogError> {
+        let log = &self.log;
+        let (_no_reads, _no_sync, mut contents) =
+            (log.change_files(), log.durable(), log.contents());
+        (contents.removed, contents.writable) = (true, false);
+        contents.advance_start(i64::MAX);
+        contents.changed();
+        drop(contents);
+        files::remove_directory(&log.directory)
+    }
+
     /// Seals the active segment, or drops it if it is empty, and starts one at `base_offset`. The
     /// change `with` it is made in the same checkpoint.
-    fn roll(&mut self, base_offset: i64, with: impl FnOnce(&mut Contents)) -> Result<(), LogError> {
+    fn roll(
+        &mut self,
+        base_offset: i64,
+        open: &OpenTransactions,
+        with: impl FnOnce(&mut Contents),
+    ) -> Result<(), LogError> {
         let log = Arc::clone(&self.log);
         log.sync(Thoroughness::Complete)?;
         self.evict_sealed();
 
         let path = files::segment_file(&log.directory, base_offset, files::LOG);
         let file = Appender::open(path.clone(), 0).context("create", &path)?;
+        open.store(&log.directory, base_offset)?;
         let old = {
             // A sync that is under way has a copy of the old segment's indexes.
             let _no_sync = log.durable();
@@ -120,7 +144,11 @@ impl Writer {
             let old = std::mem::replace(&mut contents.summary.active, fresh);
             if old.size > 0 {
                 let has_aborted = old.aborted.stored_count > 0;
-                contents.sealed.push(SealedSegment { base_offset: old.base_offset, has_aborted });
+                contents.sealed.push(SealedSegment {
+                    base_offset: old.base_offset,
+                    size: old.size,
+                    has_aborted,
+                });
             }
             contents.active_bytes = file.frozen().clone();
             with(&mut contents);
@@ -144,6 +172,7 @@ pub(super) fn fits(segment_base: i64, header: &Header) -> bool {
 /// Whether the batch has a new source epoch that recovery could not tell from its stamp.
 fn hides_source_epoch(contents: &Contents, header: &Header) -> bool {
     let summary = &contents.summary;
-    summary.source_epochs.latest() != Some(header.leader_epoch)
+    !summary.own
+        && summary.source_epochs.latest() != Some(header.leader_epoch)
         && !summary.stamp_shows(header.leader_epoch)
 }

@@ -24,8 +24,8 @@ pub struct PartitionHead {
 /// What a response says about a partition after its records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PartitionTail {
-    /// The offset from which the broker's log differs from the fetcher's.
-    pub diverging_offset: Option<i64>,
+    /// If the broker's log differs from the fetcher's: the last epoch that both may have, and its end.
+    pub diverging_epoch: Option<(i32, i64)>,
     /// The ID and epoch of the leader, if the broker is not it or the epoch was old.
     pub current_leader: Option<(i32, i32)>,
 }
@@ -207,8 +207,8 @@ fn partition_tail(fields: &mut Fields<'_>) -> Result<PartitionTail, Stop> {
     fields.tags(|tag, mut value| {
         match tag {
             0 => {
-                let _epoch = value.try_get_i32()?;
-                tail.diverging_offset = Some(value.try_get_i64()?).filter(|&offset| offset >= 0);
+                tail.diverging_epoch =
+                    Some((value.try_get_i32()?, value.try_get_i64()?)).filter(|&(_, end)| end >= 0)
             }
             1 => {
                 tail.current_leader =

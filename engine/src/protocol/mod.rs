@@ -19,6 +19,11 @@ pub const LATEST: i64 = -1;
 /// In ListOffsets, asks for the start of the log.
 pub const EARLIEST: i64 = -2;
 
+/// The resource type of a topic, in the calls about settings.
+pub const RESOURCE_TOPIC: i8 = 2;
+/// The source of a setting that the topic itself has.
+pub const CONFIG_SOURCE_TOPIC: i8 = 1;
+
 /// `text` as one of kafka-protocol's string types.
 pub fn string<S: From<StrBytes>>(text: &str) -> S {
     StrBytes::from_string(text.into()).into()

@@ -66,7 +66,7 @@ fn expected_events(version: i16, response: &FetchResponse) -> Vec<Event> {
                 records_len: partition.records.as_ref().unwrap().len(),
             });
             events.push(Event::PartitionEnd(PartitionTail {
-                diverging_offset: (partition.diverging_epoch.epoch == 3).then_some(12),
+                diverging_epoch: (partition.diverging_epoch.epoch == 3).then_some((3, 12)),
                 current_leader: (partition.current_leader.leader_epoch == 8).then_some((2, 8)),
             }));
         }

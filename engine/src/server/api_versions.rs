@@ -2,10 +2,7 @@
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
-use kafka_protocol::messages::{
-    ApiVersionsRequest, ApiVersionsResponse, FetchRequest, ListOffsetsRequest, MetadataRequest,
-    OffsetForLeaderEpochRequest, ProduceRequest,
-};
+use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Request, VersionRange};
 
 use crate::protocol::admin;
@@ -23,6 +20,11 @@ const SERVED: &[(i16, VersionRange)] = &[
     up_to::<MetadataRequest>(13),
     up_to::<ApiVersionsRequest>(4),
     up_to::<OffsetForLeaderEpochRequest>(4),
+    up_to::<InitProducerIdRequest>(5),
+    up_to::<FindCoordinatorRequest>(6),
+    up_to::<CreateTopicsRequest>(7),
+    up_to::<DeleteTopicsRequest>(6),
+    up_to::<DescribeConfigsRequest>(4),
 ];
 
 fn served() -> impl Iterator<Item = (i16, VersionRange)> {
@@ -38,10 +40,11 @@ pub(super) fn serves(key: i16, version: i16) -> bool {
 
 /// The response, and the version to send it in. A client that is too new gets the list in version 0.
 pub(super) fn handle(version: i16) -> (ApiVersionsResponse, i16) {
+    // As Kafka 4 does: librdkafka compresses only for a broker that lists version 0 of Produce.
     let api = |(key, range): (i16, VersionRange)| {
         ApiVersion::default()
             .with_api_key(key)
-            .with_min_version(range.min)
+            .with_min_version(if key == ProduceRequest::KEY { 0 } else { range.min })
             .with_max_version(range.max)
     };
     let response = ApiVersionsResponse::default().with_api_keys(served().map(api).collect());

@@ -1,20 +1,17 @@
-//! One client's connection: reads each request, and sends the response before reading the next.
+//! One client's connection: reads its requests, and sends the responses in their order.
 
 use std::net::TcpStream;
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use kafka_protocol::messages::{
-    ApiVersionsRequest, FetchRequest, ListOffsetsRequest, MetadataRequest,
-    OffsetForLeaderEpochRequest, ProduceRequest, RequestHeader,
-};
+use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, Request};
 use kmirror_io::{Closer, Stream};
 
 use super::{
-    AdminRequest, Endpoint, api_versions, fetch, list_offsets, metadata, offset_for_leader_epoch,
-    produce,
+    Endpoint, api_versions, describe_configs, fetch, find_coordinator, init_producer_id,
+    list_offsets, metadata, offset_for_leader_epoch, produce, topics,
 };
 use crate::protocol::admin::{self, Json};
 use crate::protocol::encode_fetch_response;
@@ -22,6 +19,10 @@ use crate::protocol::frame::{self, Malformed, SIZE_LEN};
 
 /// The largest request. A Fetch for every partition that a node can have fits.
 const REQUEST_SIZE_MAX: usize = 8 << 20;
+/// The largest Produce request.
+const PRODUCE_SIZE_MAX: usize = 32 << 20;
+/// How many Produce requests of one connection can share a sync.
+const PENDING_WRITES_MAX: usize = 32;
 /// The API key, the version and the correlation ID.
 const REQUEST_SIZE_MIN: usize = 8;
 /// Kafka's default `connections.max.idle.ms`.
@@ -47,22 +48,69 @@ impl From<Malformed> for End {
 }
 
 pub(super) async fn serve(endpoint: Rc<Endpoint>, socket: TcpStream) {
-    let (Ok(peer), Ok(mut stream)) = (socket.peer_addr(), Stream::adopt(socket, IDLE_TIMEOUT))
-    else {
+    let (Ok(peer), Ok(stream)) = (socket.peer_addr(), Stream::adopt(socket, IDLE_TIMEOUT)) else {
         return;
     };
-    let (mut reader, client) = (fetch::Reader::default(), stream.closer());
+    let mut client =
+        Client { endpoint, stream, reader: fetch::Reader::default(), writes: Vec::new() };
     let end = loop {
-        let exchange = async {
-            let request = read_request(&mut stream).await?;
-            Ok(stream.send(respond(&endpoint, &client, &mut reader, request).await?).await?)
-        };
-        if let Err(end) = exchange.await {
+        if let Err(end) = client.exchange().await {
             break end;
         }
     };
     if let End::Refused(reason) = end {
         tracing::warn!("closing the connection from {peer}: {reason}");
+    }
+}
+
+struct Client {
+    endpoint: Rc<Endpoint>,
+    stream: Stream,
+    reader: fetch::Reader,
+    /// Produce requests whose batches are appended, with their correlation IDs and versions.
+    writes: Vec<(i32, i16, produce::Appended)>,
+}
+
+impl Client {
+    async fn exchange(&mut self) -> Result<(), End> {
+        let raw = read_request(&mut self.stream).await?;
+        if raw.key != ApiVersionsRequest::KEY && !api_versions::serves(raw.key, raw.version) {
+            return Err(End::Refused(format!(
+                "API {}, version {}, is not served",
+                raw.key, raw.version
+            )));
+        } else if raw.key != ProduceRequest::KEY {
+            self.acknowledge_writes().await?;
+            let response =
+                respond(&self.endpoint, &self.stream.closer(), &mut self.reader, raw).await?;
+            return Ok(self.stream.send(response).await?);
+        }
+        let appended = produce::append(&self.endpoint, raw.decode()?, raw.version).await;
+        // A producer has several requests in flight. Those that are here already share the sync.
+        let may_wait = appended.needs_sync()
+            && self.writes.len() < PENDING_WRITES_MAX
+            && self.stream.has_input();
+        self.writes.push((raw.correlation_id, raw.version, appended));
+        if may_wait { Ok(()) } else { self.acknowledge_writes().await }
+    }
+
+    async fn acknowledge_writes(&mut self) -> Result<(), End> {
+        let writes = std::mem::take(&mut self.writes);
+        let synced =
+            produce::sync(&self.endpoint.pool, writes.iter().map(|(.., appended)| appended)).await;
+        let mut frames = Vec::new();
+        for (correlation_id, version, appended) in writes {
+            // Closing the connection is the only way to tell a producer that wants no answer.
+            let response = appended.into_response(&synced).map_err(|reason| {
+                End::Refused(format!("its write with acks=0 has failed: {reason}"))
+            })?;
+            frames.extend(
+                response
+                    .map(|response| frame::response(correlation_id, &response, version))
+                    .transpose()?,
+            );
+        }
+        Ok(self.stream.send(frames).await?)
     }
 }
 
@@ -76,19 +124,26 @@ struct Raw {
 
 async fn read_request(stream: &mut Stream) -> Result<Raw, End> {
     stream.fill(SIZE_LEN).await?;
-    let start = stream.buffered();
-    let Some(size) = frame::size(start, REQUEST_SIZE_MAX).filter(|&size| size >= REQUEST_SIZE_MIN)
-    else {
-        return Err(End::Refused(match frame::foreign_protocol(start) {
+    let refusal = |start: &[u8], limit: usize| {
+        End::Refused(match frame::foreign_protocol(start) {
             Some(protocol) => {
                 format!("it speaks {protocol}, and this is a plaintext Kafka listener")
             }
             None => format!(
                 "it is not Kafka's protocol, or its request is larger than {} MiB",
-                REQUEST_SIZE_MAX >> 20
+                limit >> 20
             ),
-        }));
+        })
     };
+    let size =
+        frame::size(stream.buffered(), PRODUCE_SIZE_MAX).filter(|&size| size >= REQUEST_SIZE_MIN);
+    let size = size.ok_or_else(|| refusal(stream.buffered(), PRODUCE_SIZE_MAX))?;
+    stream.fill(SIZE_LEN + REQUEST_SIZE_MIN).await?;
+    if size > REQUEST_SIZE_MAX
+        && !stream.buffered()[SIZE_LEN..].starts_with(&ProduceRequest::KEY.to_be_bytes())
+    {
+        return Err(refusal(stream.buffered(), REQUEST_SIZE_MAX));
+    }
     stream.consume(SIZE_LEN);
     let frame = stream.read_bytes(size).await?;
     let mut fields = &frame[..];
@@ -114,9 +169,11 @@ impl Raw {
 
     async fn answer<R: Request>(
         &self,
-        handle: impl AsyncFnOnce(R) -> R::Response,
+        endpoint: &Endpoint,
+        handle: impl AsyncFnOnce(&Endpoint, R, i16) -> R::Response,
     ) -> Result<Vec<Bytes>, End> {
-        Ok(vec![frame::response(self.correlation_id, &handle(self.decode()?).await, self.version)?])
+        let response = handle(endpoint, self.decode()?, self.version).await;
+        Ok(vec![frame::response(self.correlation_id, &response, self.version)?])
     }
 }
 
@@ -132,45 +189,33 @@ async fn respond(
             let (response, version) = api_versions::handle(version);
             Ok(vec![frame::response(correlation_id, &response, version)?])
         }
-        _ if !api_versions::serves(key, version) => {
-            Err(End::Refused(format!("API {key}, version {version}, is not served")))
-        }
         FetchRequest::KEY => {
             let response = reader.fetch(endpoint, client, raw.decode()?, version).await;
             Ok(encode_fetch_response(correlation_id, &response, version))
         }
-        MetadataRequest::KEY => {
-            raw.answer(async |request: MetadataRequest| {
-                metadata::handle(endpoint, request, version)
-            })
-            .await
-        }
-        ListOffsetsRequest::KEY => {
-            raw.answer(async |request: ListOffsetsRequest| {
-                list_offsets::handle(endpoint, request, version).await
-            })
-            .await
-        }
+        MetadataRequest::KEY => raw.answer(endpoint, metadata::handle).await,
+        ListOffsetsRequest::KEY => raw.answer(endpoint, list_offsets::handle).await,
         OffsetForLeaderEpochRequest::KEY => {
-            raw.answer(async |request: OffsetForLeaderEpochRequest| {
-                offset_for_leader_epoch::handle(&endpoint.catalog(), request)
-            })
-            .await
+            raw.answer(endpoint, offset_for_leader_epoch::handle).await
         }
-        ProduceRequest::KEY => match produce::handle(&endpoint.catalog(), raw.decode()?, version) {
-            Some(response) => Ok(vec![frame::response(correlation_id, &response, version)?]),
-            // Closing the connection is the only way to tell a producer that wants no answer.
-            None => Err(End::Refused("it writes to a read-only topic with acks=0".into())),
-        },
+        InitProducerIdRequest::KEY => raw.answer(endpoint, init_producer_id::handle).await,
+        FindCoordinatorRequest::KEY => raw.answer(endpoint, find_coordinator::handle).await,
+        CreateTopicsRequest::KEY => raw.answer(endpoint, topics::create).await,
+        DeleteTopicsRequest::KEY => raw.answer(endpoint, topics::delete).await,
+        DescribeConfigsRequest::KEY => raw.answer(endpoint, describe_configs::handle).await,
         _ => {
             assert!(admin::KEYS.contains(&key), "every API that is served has its arm");
             let body = raw.body(1)?;
-            let answer = endpoint
-                .coordinator
-                .ask(|reply| AdminRequest { key, body, reply })
-                .await
-                .map_err(|_| End::Gone)?;
-            Ok(vec![frame::response(correlation_id, &Json::<()>::from(answer), version)?])
+            // A promotion is called off when its caller hangs up.
+            let answer = tokio::select! {
+                answer = endpoint.coordinator.ask(|reply| super::Request::Admin { key, body, reply }) => answer.ok(),
+                () = client.closed() => None,
+            };
+            Ok(vec![frame::response(
+                correlation_id,
+                &Json::<()>::from(answer.ok_or(End::Gone)?),
+                version,
+            )?])
         }
     }
 }

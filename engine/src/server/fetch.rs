@@ -24,8 +24,6 @@ use crate::protocol::FETCH_TOPIC_IDS;
 
 /// Kafka's default `fetch.max.bytes`.
 const RESPONSE_BYTES_MAX: usize = 55 << 20;
-/// During a long wait, this is how often it is checked that the client is still there.
-const HANG_UP_CHECK: Duration = Duration::from_secs(1);
 
 /// What one connection keeps between fetches.
 #[derive(Default)]
@@ -91,10 +89,9 @@ impl Reader {
                 return pass.response;
             }
             drop(pass);
-            let pause = deadline.min(Instant::now() + HANG_UP_CHECK);
-            let woken = tokio::time::timeout_at(pause, self.appended.notified()).await.is_ok();
-            if !woken && pause < deadline && client.is_closed() {
-                deadline = pause;
+            tokio::select! {
+                _ = tokio::time::timeout_at(deadline, self.appended.notified()) => {}
+                () = client.closed() => deadline = Instant::now(),
             }
         }
     }

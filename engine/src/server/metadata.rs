@@ -14,7 +14,7 @@ use crate::destination::Topic;
 use crate::id::{Id, is_internal};
 use crate::protocol::string;
 
-pub(super) fn handle(
+pub(super) async fn handle(
     endpoint: &Endpoint,
     request: MetadataRequest,
     version: i16,

@@ -2,11 +2,15 @@
 
 mod api_versions;
 mod connection;
+mod describe_configs;
 mod fetch;
+mod find_coordinator;
+mod init_producer_id;
 mod list_offsets;
 mod metadata;
 mod offset_for_leader_epoch;
 mod produce;
+mod topics;
 
 use std::net::TcpStream;
 use std::rc::Rc;
@@ -19,18 +23,54 @@ use kmirror_io::Pool;
 use kmirror_io::mailbox::{Receiver, Reply, Sender};
 use tokio::sync::watch;
 
-use crate::config::Address;
-use crate::destination::{Catalog, Topic};
-use crate::log::Log;
+use crate::config::{Address, Properties};
+use crate::destination::{Catalog, Topic, TopicSpec};
+use crate::log::{Log, LogError};
 
 /// After a failed accept, such as for lack of descriptors, the next waits this long.
 const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
 
-/// An admin call on its way to the coordinator. The reply is the body of the response.
-pub struct AdminRequest {
-    pub key: i16,
-    pub body: Bytes,
-    pub reply: Reply<Bytes>,
+/// What a client asks of the coordinator.
+pub enum Request {
+    /// An admin call. The reply is the body of the response.
+    Admin {
+        key: i16,
+        body: Bytes,
+        reply: Reply<Bytes>,
+    },
+    /// The reply has an outcome for each topic, in order.
+    Topics(TopicChanges, Reply<Vec<Result<TopicSpec, Denial>>>),
+    ProducerId(Reply<Result<i64, LogError>>),
+}
+
+pub struct TopicChanges {
+    pub topics: Vec<(Arc<str>, TopicChange)>,
+    pub validate_only: bool,
+}
+
+pub enum TopicChange {
+    Create { partitions: i32, config: Properties },
+    Delete,
+}
+
+/// An error code for a client, and the reason.
+pub type Denial = (ResponseError, String);
+
+/// Why a client cannot change `topic`. Clients fail at once on this code, and Java's shows the reason.
+pub fn read_only(topic: &Topic) -> Denial {
+    let reason = match &topic.mirror_name {
+        Some(mirror) => format!(
+            "the topic {} is a read-only mirror (mirror.name={mirror}) until `kmirror failover` or `promote` is done",
+            topic.name
+        ),
+        None => format!("the topic {} is kmirror's own", topic.name),
+    };
+    (ResponseError::PolicyViolation, reason)
+}
+
+/// A failure of the disk, as a client is told.
+pub fn storage(error: &LogError) -> Denial {
+    (ResponseError::KafkaStorageError, error.to_string())
 }
 
 /// What a shard needs to serve clients.
@@ -39,7 +79,7 @@ pub struct Endpoint {
     pub node_id: i32,
     pub advertised: Address,
     pub catalog: watch::Receiver<Arc<Catalog>>,
-    pub coordinator: Sender<AdminRequest>,
+    pub coordinator: Sender<Request>,
     pub pool: Pool,
 }
 

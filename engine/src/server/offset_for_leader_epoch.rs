@@ -6,13 +6,14 @@ use kafka_protocol::messages::offset_for_leader_epoch_response::{
 };
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 
-use super::find_log;
-use crate::destination::Catalog;
+use super::{Endpoint, find_log};
 
-pub(super) fn handle(
-    catalog: &Catalog,
+pub(super) async fn handle(
+    endpoint: &Endpoint,
     request: OffsetForLeaderEpochRequest,
+    _: i16,
 ) -> OffsetForLeaderEpochResponse {
+    let catalog = endpoint.catalog();
     let answer_topic = |asked: OffsetForLeaderTopic| {
         let topic = catalog.topic(&asked.topic);
         let partitions = asked.partitions.iter().map(|asked| {

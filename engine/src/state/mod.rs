@@ -2,16 +2,24 @@
 //!
 //! The coordinator stores a [`Change`] first, applies it to its [`State`] second, and acts third.
 
+pub mod commands;
+pub mod failback;
 mod partition;
 mod records;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use partition::{AbortedTransaction, LostRange, PartitionRecord, PartitionState, StartFrom};
-pub use records::{Change, MirrorRecord, PartitionKey, Seed, Subscription, TopicRecord};
+pub use partition::{
+    AbortedTransaction, CutOrder, Event, Failure, Handover, LostRange, PartitionRecord,
+    PartitionState, Remedy, StartFrom,
+};
+pub use records::{
+    Change, LmoKey, LmoRecord, MirrorName, MirrorRecord, PartitionKey, Seed, Subscription,
+    TopicRecord,
+};
 
-use crate::id::TopicPartition;
+use crate::id::{Id, TopicPartition};
 
 /// The topic that holds the state.
 pub const STATE_TOPIC: &str = "__mirror_state";
@@ -19,9 +27,31 @@ pub const STATE_TOPIC: &str = "__mirror_state";
 /// The latest record for each key.
 #[derive(Clone, Debug, Default)]
 pub struct State {
+    pub seed: Option<Seed>,
     pub mirrors: BTreeMap<Arc<str>, MirrorRecord>,
     pub topics: BTreeMap<Arc<str>, TopicRecord>,
     pub partitions: BTreeMap<PartitionKey, PartitionRecord>,
+    pub lmos: BTreeMap<LmoKey, LmoRecord>,
+}
+
+/// A partition, with all that the state has about it.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry<'a> {
+    pub name: &'a Arc<str>,
+    pub topic: &'a TopicRecord,
+    pub key: &'a PartitionKey,
+    pub record: &'a PartitionRecord,
+}
+
+impl Entry<'_> {
+    pub fn partition(&self) -> TopicPartition {
+        TopicPartition { topic: Arc::clone(self.name), partition: self.key.partition }
+    }
+
+    /// The change that `event` makes, if it makes one.
+    pub fn after(&self, event: Event) -> Option<Change> {
+        self.record.after(event).map(|record| Change::Partition(self.key.clone(), Some(record)))
+    }
 }
 
 impl State {
@@ -33,33 +63,87 @@ impl State {
             };
         }
         match change {
+            Change::Seed(seed) => self.seed = seed,
             Change::Mirror(name, record) => put(&mut self.mirrors, name, record),
             Change::Topic(name, record) => put(&mut self.topics, name, record),
             Change::Partition(key, record) => put(&mut self.partitions, key, record),
+            Change::Lmo(key, record) => put(&mut self.lmos, key, record),
         }
     }
 
-    /// The topics that belong to `mirror`.
+    /// The topics that belong to `mirror`, those that are failed over included.
     pub fn topics_of<'a>(
         &'a self,
         mirror: &'a str,
     ) -> impl Iterator<Item = (&'a Arc<str>, &'a TopicRecord)> {
-        self.topics.iter().filter(move |(_, topic)| *topic.mirror == *mirror)
+        self.topics.iter().filter(move |(_, topic)| *topic.mirror.name == *mirror)
     }
 
-    /// The partitions of a topic, in its present mirror.
-    pub fn partitions_of<'a>(
+    /// The topics that `mirror` is meant to copy.
+    pub fn active_topics_of<'a>(
         &'a self,
-        topic: &TopicRecord,
-    ) -> impl Iterator<Item = (&'a PartitionKey, &'a PartitionRecord)> + use<'a> {
-        self.partitions.range(topic.key(0)..=topic.key(i32::MAX))
+        mirror: &'a str,
+    ) -> impl Iterator<Item = (&'a Arc<str>, &'a TopicRecord)> {
+        self.topics_of(mirror).filter(|(_, topic)| !topic.mirror.removed)
     }
 
-    /// A partition, in its topic's present mirror.
-    pub fn partition(
+    /// The partitions of a topic, if it belongs to a mirror.
+    pub fn entries_of<'a>(&'a self, topic: &str) -> impl Iterator<Item = Entry<'a>> + use<'a> {
+        self.topics.get_key_value(topic).into_iter().flat_map(|(name, topic)| {
+            self.partitions
+                .range(topic.key(0)..=topic.key(i32::MAX))
+                .map(move |(key, record)| Entry { name, topic, key, record })
+        })
+    }
+
+    /// The partitions that are in `state`, topic by topic.
+    pub fn entries_in(&self, state: PartitionState) -> impl Iterator<Item = Entry<'_>> {
+        self.topics
+            .keys()
+            .flat_map(|name| self.entries_of(name))
+            .filter(move |entry| entry.record.state == state)
+    }
+
+    pub fn entry(&self, partition: &TopicPartition) -> Option<Entry<'_>> {
+        let (name, topic) = self.topics.get_key_value(&partition.topic)?;
+        let (key, record) = self.partitions.get_key_value(&topic.key(partition.partition))?;
+        Some(Entry { name, topic, key, record })
+    }
+
+    /// Whether a topic is the node's own: it is no mirror's, or wholly failed over.
+    pub fn is_own(&self, topic: &str) -> bool {
+        self.entries_of(topic).all(|entry| entry.record.state == PartitionState::Stopped)
+    }
+
+    /// The last mirrored offsets of a topic's partitions in `partitions`.
+    pub fn lmos_of(
         &self,
-        partition: &TopicPartition,
-    ) -> Option<(&PartitionKey, &PartitionRecord)> {
-        self.partitions.get_key_value(&self.topics.get(&partition.topic)?.key(partition.partition))
+        topic_id: Id,
+        partitions: std::ops::Range<i32>,
+    ) -> impl Iterator<Item = (&LmoKey, &LmoRecord)> {
+        let key = |partition| LmoKey { topic_id, partition, source_cluster_id: String::new() };
+        self.lmos.range(key(partitions.start)..key(partitions.end))
+    }
+
+    /// What a cut at `end` does to the partition's last mirrored offsets. It must come before the cut.
+    pub fn lower_lmos(
+        &self,
+        topic_id: Id,
+        partition: i32,
+        end: Option<i64>,
+    ) -> impl Iterator<Item = Change> {
+        let above = self
+            .lmos_of(topic_id, partition..partition + 1)
+            .filter(move |(_, lmo)| Some(lmo.offset) > end);
+        above.map(move |(key, lmo)| {
+            Change::Lmo(key.clone(), end.map(|offset| LmoRecord { offset, ..*lmo }))
+        })
+    }
+
+    /// Takes a topic out of its mirror.
+    pub fn forget_topic(&self, topic: &Arc<str>) -> impl Iterator<Item = Change> {
+        let record =
+            self.topics.contains_key(topic).then(|| Change::Topic(Arc::clone(topic), None));
+        self.entries_of(topic).map(|entry| Change::Partition(entry.key.clone(), None)).chain(record)
     }
 }

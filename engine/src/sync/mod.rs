@@ -1,3 +1,4 @@
-//! Brings the destination's metadata in line with the source's. Each plan is a pure function.
+//! Brings the destination's metadata in line with the source's: read the source, then a pure plan.
 
+pub mod survey;
 pub mod topics;

@@ -1,43 +1,37 @@
 //! The destination that is one node and its directory.
 
+mod registry;
 mod table;
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use kmirror_io::Pool;
-use serde::{Deserialize, Serialize};
+use registry::Registry;
 use table::Table;
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::{Catalog, Destination, Topic, TopicSpec};
+use crate::config::TopicConfig;
 use crate::id::{Id, TopicPartition};
-use crate::log::{self, DataDirectory, LogError, Thoroughness};
-use crate::protocol::admin::to_json;
+use crate::log::{self, DataDirectory, Log, LogError, Thoroughness};
 use crate::state::{Change, STATE_TOPIC, State};
 
-/// The log that lists the node's topics. Clients do not see it.
-const TOPICS_TABLE: &str = "__kmirror_topics";
-const TOPICS_TABLE_ID: Id = Id(Uuid::from_bytes(*b"kmirror: topics "));
 const STATE_TOPIC_ID: Id = Id(Uuid::from_bytes(*b"kmirror: mirrors"));
-
-/// A value of the topics table. The key is the topic's name.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct TopicEntry {
-    topic_id: Id,
-    partitions: i32,
-}
+/// One write to the disk covers this many producer IDs.
+const PRODUCER_ID_BLOCK: i64 = 1000;
 
 #[derive(Clone)]
 pub struct Standalone {
     directory: Arc<DataDirectory>,
     pool: Pool,
     state: Table,
-    topics: Table,
+    registry: Registry,
     catalog: watch::Sender<Arc<Catalog>>,
+    /// Reserved on the disk and not handed out. Only the coordinator's handle uses them.
+    producer_ids: Range<i64>,
 }
 
 impl Standalone {
@@ -47,30 +41,28 @@ impl Standalone {
         let mut state = State::default();
         state_table
             .replay(|key, value| Change::decode(key, value).map(|change| state.apply(change)))?;
-
-        let topics = Table::open(&directory, TOPICS_TABLE, TOPICS_TABLE_ID)?;
-        let mut entries = BTreeMap::<Arc<str>, Option<TopicEntry>>::new();
-        topics.replay(|key, value| {
-            entries.insert(
-                serde_json::from_slice(key)?,
-                value.map(serde_json::from_slice).transpose()?,
-            );
-            Ok(())
-        })?;
-        let specs = entries.into_iter().filter_map(|(name, entry)| {
-            entry.map(|entry| TopicSpec { name, id: entry.topic_id, partitions: entry.partitions })
-        });
+        let (registry, registered) = Registry::open(&directory)?;
 
         let mut catalog = Catalog::new(directory.cluster_id().to_string());
+        let config = TopicConfig::new([("cleanup.policy", "compact")].into_iter().collect());
+        let partitions = vec![Ok(Arc::clone(&state_table.log))];
         catalog.insert(Topic {
             name: STATE_TOPIC.into(),
             id: STATE_TOPIC_ID,
-            partitions: vec![Ok(Arc::clone(&state_table.log))],
+            config,
+            mirror_name: None,
+            partitions,
         });
-        let catalog = watch::Sender::new(Arc::new(catalog));
-        let standalone =
-            Self { directory: Arc::new(directory), pool, state: state_table, topics, catalog };
-        standalone.open_topics(specs);
+        let standalone = Self {
+            directory: Arc::new(directory),
+            pool,
+            state: state_table,
+            registry,
+            catalog: watch::Sender::new(Arc::new(catalog)),
+            producer_ids: registered.next_producer_id..registered.next_producer_id,
+        };
+        registered.deleting.iter().try_for_each(|spec| standalone.finish_deletion(spec))?;
+        standalone.open_topics(registered.topics);
         Ok((standalone, state))
     }
 
@@ -79,15 +71,12 @@ impl Standalone {
         self.catalog.subscribe()
     }
 
-    /// Opens the partitions of `specs` that are not open, and publishes them.
-    fn open_topics(&self, specs: impl IntoIterator<Item = TopicSpec>) {
+    /// Opens the partitions of `specs` that are not open, and publishes the topics.
+    fn open_topics(&self, specs: Vec<TopicSpec>) {
         let mut catalog = Catalog::clone(&self.catalog());
         let mut opened = Vec::new();
         for spec in specs {
             let known = catalog.topic(&spec.name).cloned();
-            let count = spec
-                .partitions
-                .max(known.as_ref().map_or(0, |topic| topic.partitions.len() as i32));
             let partition = |index| match known.as_ref().and_then(|topic| topic.partition(index)) {
                 Some(settled @ (Ok(_) | Err(LogError::Damaged { .. }))) => settled.clone(),
                 before => {
@@ -102,12 +91,32 @@ impl Standalone {
                     })
                 }
             };
-            let partitions = (0..count).map(partition).collect();
-            catalog.insert(Topic { name: spec.name, id: spec.id, partitions });
+            let partitions = (0..spec.partitions).map(partition).collect();
+            let TopicSpec { name, id, config, mirror_name, .. } = spec;
+            catalog.insert(Topic {
+                name,
+                id,
+                config: TopicConfig::new(config),
+                mirror_name,
+                partitions,
+            });
         }
         // A log that fails here keeps its error, and is synced again before its first append.
         log::sync(&opened, Thoroughness::Routine);
         self.catalog.send_replace(Arc::new(catalog));
+    }
+
+    fn delete(&self, topic: &Topic) -> Result<(), LogError> {
+        self.registry.mark_deleting(&topic.spec())?;
+        self.catalog.send_modify(|catalog| Arc::make_mut(catalog).remove(&topic.name));
+        topic.partitions.iter().flatten().try_for_each(|log| log.blocking_writer().remove())?;
+        self.finish_deletion(&topic.spec())
+    }
+
+    fn finish_deletion(&self, spec: &TopicSpec) -> Result<(), LogError> {
+        let partition = |partition| TopicPartition { topic: Arc::clone(&spec.name), partition };
+        (0..spec.partitions).try_for_each(|index| self.directory.remove_log(&partition(index)))?;
+        self.registry.remove(&spec.name)
     }
 
     /// Syncs what has changed, again and again, so that no append stays unsynced for much longer
@@ -118,9 +127,9 @@ impl Standalone {
         let mut failing = false;
         loop {
             ticks.tick().await;
-            let catalog = self.catalog();
+            let standalone = self.clone();
             let errors =
-                self.pool.run(move || log::sync(&catalog.logs(), Thoroughness::Routine)).await;
+                self.pool.run(move || log::sync(&standalone.logs(), Thoroughness::Routine)).await;
             if let Some(error) = errors.first().filter(|_| !failing) {
                 tracing::error!("{} logs cannot be synced: {error}", errors.len());
             }
@@ -130,9 +139,16 @@ impl Standalone {
 
     /// Leaves every log as Kafka's tools expect it. Nothing may append any more. It waits for the disk.
     pub fn close(&self) -> Result<(), LogError> {
-        let mut logs = self.catalog().logs();
-        logs.push(Arc::clone(&self.topics.log));
+        let logs = self.logs();
+        // A write that a shard has handed to the pool can outlast the shard.
+        logs.iter().for_each(|log| log.blocking_writer().close_for_writes());
         log::sync(&logs, Thoroughness::Complete).into_iter().next().map_or(Ok(()), Err)
+    }
+
+    fn logs(&self) -> Vec<Arc<Log>> {
+        let mut logs = self.catalog().logs();
+        logs.push(Arc::clone(self.registry.log()));
+        logs
     }
 }
 
@@ -148,32 +164,66 @@ impl Destination for Standalone {
 
     async fn ensure_topics(&self, mut specs: Vec<TopicSpec>) -> Result<(), LogError> {
         let catalog = self.catalog();
-        let grows = |spec: &TopicSpec| {
-            catalog
-                .topic(&spec.name)
-                .is_none_or(|topic| topic.partitions.len() < spec.partitions as usize)
-        };
-        let unopened = |spec: &TopicSpec| {
-            let mut partitions =
-                catalog.topic(&spec.name).into_iter().flat_map(|topic| &topic.partitions);
-            partitions.any(|log| {
-                log.as_ref().is_err_and(|error| !matches!(error, LogError::Damaged { .. }))
-            })
-        };
-        specs.retain(|spec| grows(spec) || unopened(spec));
+        let mut differences = Vec::new();
+        specs.retain_mut(|spec| {
+            let known = catalog.topic(&spec.name);
+            spec.partitions =
+                spec.partitions.max(known.map_or(0, |known| known.partitions.len() as i32));
+            let differs = known.is_none_or(|known| known.spec() != *spec);
+            differences.extend(differs.then(|| spec.clone()));
+            let mut logs = known.into_iter().flat_map(|known| &known.partitions);
+            differs
+                || logs.any(|log| {
+                    log.as_ref().is_err_and(|error| !matches!(error, LogError::Damaged { .. }))
+                })
+        });
         if specs.is_empty() {
             return Ok(());
         }
-        let entry = |spec: &TopicSpec| {
-            (
-                to_json(&spec.name),
-                Some(to_json(&TopicEntry { topic_id: spec.id, partitions: spec.partitions })),
-            )
-        };
-        let entries = specs.iter().filter(|spec| grows(spec)).map(entry).collect();
         let standalone = self.clone();
         self.pool
-            .run(move || standalone.topics.store(entries).map(|()| standalone.open_topics(specs)))
+            .run(move || {
+                standalone.registry.put(&differences).map(|()| standalone.open_topics(specs))
+            })
             .await
+    }
+
+    async fn delete_topic(&self, name: &str) -> Result<(), LogError> {
+        let (standalone, topic) = (self.clone(), self.catalog().topic(name).cloned());
+        self.pool.run(move || topic.map_or(Ok(()), |topic| standalone.delete(&topic))).await
+    }
+
+    async fn wait_for_replicas(&self, logs: Vec<Arc<Log>>) {
+        self.pool.run(move || log::sync(&logs, Thoroughness::Routine)).await;
+    }
+
+    async fn open_for_writes(&self, logs: Vec<Arc<Log>>) -> Vec<Result<(), LogError>> {
+        let open = move || {
+            let outcomes = logs.iter().map(|log| log.blocking_writer().open_for_writes()).collect();
+            log::sync(&logs, Thoroughness::Routine);
+            outcomes
+        };
+        self.pool.run(open).await
+    }
+
+    async fn close_for_writes(&self, logs: Vec<Arc<Log>>) {
+        for log in logs {
+            log.writer().await.close_for_writes();
+        }
+    }
+
+    async fn prepare_failover(&self) {
+        let directory = Arc::clone(&self.directory);
+        self.pool.run(move || directory.release_reserve()).await;
+    }
+
+    async fn next_producer_id(&mut self) -> Result<i64, LogError> {
+        if self.producer_ids.is_empty() {
+            let (registry, end) =
+                (self.registry.clone(), self.producer_ids.end + PRODUCER_ID_BLOCK);
+            self.pool.run(move || registry.reserve_producer_ids(end)).await?;
+            self.producer_ids.end = end;
+        }
+        Ok(self.producer_ids.next().expect("a block has just been reserved"))
     }
 }

@@ -2,14 +2,13 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use bytes::Bytes;
 
 use crate::batch::records::Records;
 use crate::batch::{self, BatchError};
 use crate::id::{Id, TopicPartition};
-use crate::log::{DataDirectory, Log, LogError, Thoroughness};
+use crate::log::{DataDirectory, Log, LogError};
 
 /// Every method waits for the disk.
 #[derive(Clone)]
@@ -46,8 +45,8 @@ impl Table {
         if entries.is_empty() {
             return Ok(());
         }
-        let now_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as i64);
-        self.log.blocking_writer().append_own(batch::build(now_ms, entries))?;
-        self.log.sync(Thoroughness::Routine)
+        let now_ms = crate::clock::now_ms();
+        self.log.blocking_writer().append_own(batch::build(now_ms, entries), now_ms)?;
+        self.log.flush(self.log.revision())
     }
 }

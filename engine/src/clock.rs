@@ -1,0 +1,12 @@
+//! The wall clock.
+
+use std::time::SystemTime;
+
+/// Milliseconds since 1970, as Kafka's timestamps count them.
+pub fn now_ms() -> i64 {
+    to_ms(SystemTime::now())
+}
+
+pub fn to_ms(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}

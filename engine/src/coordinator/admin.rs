@@ -1,0 +1,277 @@
+//! Takes each request to its handler, and handles the admin calls that need little besides the state.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::cutover::find_ending;
+use super::cuts::Measured;
+use super::{Coordinator, Shared, add, promote, source};
+use crate::destination::Destination;
+use crate::id::TopicPartition;
+use crate::protocol::admin::{
+    AddTopicsToMirror, AdminCall, AlterMirror, CreateMirror, DeleteMirror, DescribeMirrors,
+    LastMirroredOffsets, ListMirrors, Outcome, PartitionOutcome, PauseMirror, RecoverMirror,
+    Refusal, RemoveTopicsFromMirror, to_json,
+};
+use crate::server::Request;
+use crate::state::commands::refuse;
+use crate::state::{Change, Handover, PartitionState, State};
+use crate::sync::topics::mismatch;
+
+/// How long `create` tries to look at the source. A mirror can be created while its source is down.
+const CREATE_CONTACT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) async fn handle<D: Destination>(shared: Shared<D>, request: Request) {
+    match request {
+        Request::Admin { key, body, mut reply } => {
+            let answer = call(&shared, key, &body, reply.abandoned()).await;
+            reply.send(answer);
+        }
+        Request::Topics(changes, reply) => {
+            reply.send(shared.lock().await.change_topics(changes).await)
+        }
+        Request::ProducerId(reply) => {
+            reply.send(shared.lock().await.destination.next_producer_id().await)
+        }
+    }
+}
+
+async fn call<D: Destination>(
+    shared: &Shared<D>,
+    key: i16,
+    body: &[u8],
+    abandoned: impl Future<Output = ()>,
+) -> Bytes {
+    match key {
+        DescribeMirrors::KEY => {
+            serve(body, async |call: DescribeMirrors| shared.lock().await.describe(call).await)
+                .await
+        }
+        ListMirrors::KEY => {
+            serve(body, async |_: ListMirrors| Ok(shared.lock().await.list())).await
+        }
+        LastMirroredOffsets::KEY => {
+            serve(body, async |call: LastMirroredOffsets| Ok(shared.lock().await.lineages(call)))
+                .await
+        }
+        CreateMirror::KEY => {
+            serve(body, async |call: CreateMirror| create(shared, call).await).await
+        }
+        AlterMirror::KEY => {
+            serve(body, async |call: AlterMirror| shared.lock().await.alter(call).await).await
+        }
+        DeleteMirror::KEY => {
+            serve(body, async |call: DeleteMirror| shared.lock().await.delete(call).await).await
+        }
+        AddTopicsToMirror::KEY => {
+            serve(body, async |call: AddTopicsToMirror| add::add(shared, call).await).await
+        }
+        PauseMirror::KEY => {
+            serve(body, async |call: PauseMirror| shared.lock().await.pause(call).await).await
+        }
+        RecoverMirror::KEY => {
+            serve(body, async |call: RecoverMirror| shared.lock().await.recover(call).await).await
+        }
+        RemoveTopicsFromMirror::KEY => {
+            let remove = async |call: RemoveTopicsFromMirror| match call.promote {
+                Some(terms) => promote::promote(shared, &call, terms, abandoned).await,
+                None => shared.lock().await.fail_over(&call).await,
+            };
+            serve(body, remove).await
+        }
+        _ => {
+            to_json(&Err::<(), _>(Refusal(format!("this node does not know the admin call {key}"))))
+        }
+    }
+}
+
+async fn serve<C: AdminCall>(
+    body: &[u8],
+    handle: impl AsyncFnOnce(C) -> Result<C::Response, Refusal>,
+) -> Bytes {
+    to_json(&match serde_json::from_slice(body) {
+        Ok(call) => handle(call).await,
+        Err(error) => Err(Refusal(format!("the request is malformed: {error}"))),
+    })
+}
+
+async fn create<D: Destination>(
+    shared: &Shared<D>,
+    call: CreateMirror,
+) -> Result<Outcome, Refusal> {
+    let mut surveyor = {
+        let coordinator = shared.lock().await;
+        coordinator
+            .surveyor(&call.mirror, &coordinator.state.plan_create(&call.mirror, &call.config)?.1)
+    };
+    let survey =
+        tokio::time::timeout(CREATE_CONTACT_TIMEOUT, surveyor.survey(&[], |_| false)).await;
+    let survey = survey
+        .map_err(|_| "the source does not answer".into())
+        .and_then(|survey| survey.map_err(source::unreachable));
+
+    let mut coordinator = shared.lock().await;
+    let (mut mirror, config) = coordinator.state.plan_create(&call.mirror, &call.config)?;
+    let mut notes = config.warnings;
+    match survey {
+        Ok(survey) => {
+            match mismatch(&coordinator.destination.catalog(), &mirror, &survey.view.cluster_id) {
+                Some(reason) => return Err(Refusal(reason)),
+                None => mirror.source_cluster_id = Some(survey.view.cluster_id.clone()),
+            }
+        }
+        Err(error) => notes.push(error),
+    }
+    let change = Change::Mirror(call.mirror.into(), Some(mirror));
+    Ok(Outcome { notes, ..coordinator.conclude(vec![change], &[], &[], call.dry_run).await? })
+}
+
+impl<D: Destination> Coordinator<D> {
+    async fn alter(&mut self, call: AlterMirror) -> Result<Outcome, Refusal> {
+        let Some(mirror) = &call.mirror else { refuse!("say which mirror to alter") };
+        self.conclude(
+            self.state.plan_alter(mirror, &call.set, &call.delete)?,
+            &[],
+            &[],
+            call.dry_run,
+        )
+        .await
+    }
+
+    async fn delete(&mut self, call: DeleteMirror) -> Result<Outcome, Refusal> {
+        self.conclude(self.state.plan_delete(&call.mirror)?, &[], &[], call.dry_run).await
+    }
+
+    async fn pause(&mut self, call: PauseMirror) -> Result<Outcome, Refusal> {
+        let topics = self.state.select(&call.mirror, call.topics.as_ref())?;
+        let changes =
+            self.state.plan_pause(&call.mirror, &topics, call.topics.is_none(), call.paused)?;
+        self.conclude(changes, &topics, &[], call.dry_run).await
+    }
+
+    pub(super) async fn fail_over(
+        &mut self,
+        call: &RemoveTopicsFromMirror,
+    ) -> Result<Outcome, Refusal> {
+        let topics = self.state.select(&call.mirror, call.topics.as_ref())?;
+        let (name, before) = self.state.mirror(&call.mirror)?;
+        let mut mirror = before.clone();
+        let mut changes = self.state.plan_stop(&mut mirror, &topics);
+        if call.topics.is_none() {
+            (mirror.subscriptions, mirror.paused) = (Vec::new(), false);
+        }
+        changes.extend((mirror != *before).then(|| Change::Mirror(Arc::clone(name), Some(mirror))));
+        let skipped = self.sources.get(name).into_iter().flat_map(|watched| &watched.skipped);
+        let skipped = skipped
+            .filter(|(topic, _)| call.topics.as_ref().is_none_or(|pattern| pattern.matches(topic)));
+        let notes = skipped
+            .map(|(topic, reason)| format!("the topic {topic} was not mirrored: {reason}"))
+            .collect();
+
+        if !call.dry_run {
+            tracing::info!("mirror {name}: failing over {} topics", topics.len());
+            self.destination.prepare_failover().await;
+        }
+        let mut outcome =
+            Outcome { notes, ..self.conclude(changes, &topics, &[], call.dry_run).await? };
+        if call.dry_run {
+            self.foresee_handovers(&mut outcome.partitions).await;
+        }
+        Ok(outcome)
+    }
+
+    /// Fills in what a failover would decide now.
+    async fn foresee_handovers(&mut self, rows: &mut [PartitionOutcome]) {
+        self.placement.refresh_statuses().await;
+        let catalog = self.destination.catalog();
+        for row in rows {
+            let partition =
+                TopicPartition { topic: row.topic.as_str().into(), partition: row.partition };
+            let Some(entry) =
+                self.state.entry(&partition).filter(|entry| entry.record.handover.is_none())
+            else {
+                continue;
+            };
+            let (log, record) = (catalog.log(&partition).cloned(), entry.record.clone());
+            match self
+                .pool
+                .run(move || find_ending(&*log?, &record).map_err(|error| error.to_string()))
+                .await
+            {
+                Ok(ending) => row.show(self.handover(entry, &ending, Instant::now())),
+                Err(error) => row.error_message = Some(error),
+            }
+        }
+    }
+
+    /// Carries out a command's `changes`, unless it is a dry run, and reports on `topics`.
+    pub(super) async fn conclude(
+        &mut self,
+        changes: Vec<Change>,
+        topics: &[Arc<str>],
+        cuts: &[Measured],
+        dry_run: bool,
+    ) -> Result<Outcome, Refusal> {
+        let partitions = if dry_run {
+            let mut foreseen = self.state.clone();
+            changes.into_iter().for_each(|change| foreseen.apply(change));
+            report(&foreseen, topics, cuts, |_| None)
+        } else {
+            self.carry_out(changes).await?;
+            report(&self.state, topics, cuts, |partition| {
+                self.stuck.get(partition).or(self.unsettled.as_ref()).cloned()
+            })
+        };
+        Ok(Outcome { dry_run, partitions, notes: Vec::new() })
+    }
+}
+
+/// `obstacle` says why a partition is still on its way. Without one, it counts as arrived.
+fn report(
+    state: &State,
+    topics: &[Arc<str>],
+    cuts: &[Measured],
+    obstacle: impl Fn(&TopicPartition) -> Option<String>,
+) -> Vec<PartitionOutcome> {
+    let cuts: HashMap<_, _> =
+        cuts.iter().map(|measured| (&measured.partition, &measured.cut)).collect();
+    let entries = topics.iter().flat_map(|topic| state.entries_of(topic));
+    let rows = entries.map(|entry| {
+        let partition = entry.partition();
+        let (state, error_message) = match (entry.record.state, obstacle(&partition)) {
+            (PartitionState::Preparing, None) => (PartitionState::Mirroring, None),
+            (PartitionState::Stopping, None) => (PartitionState::Stopped, None),
+            (state @ (PartitionState::Preparing | PartitionState::Stopping), error) => {
+                (state, error)
+            }
+            (state, _) => (state, None),
+        };
+        let cut = cuts.get(&partition).copied().cloned().flatten();
+        let mut row = PartitionOutcome {
+            topic: entry.name.to_string(),
+            partition: partition.partition,
+            state,
+            error_message,
+            cut,
+            ..Default::default()
+        };
+        entry.record.handover.clone().into_iter().for_each(|handover| row.show(handover));
+        row
+    });
+    rows.collect()
+}
+
+impl PartitionOutcome {
+    fn show(&mut self, handover: Handover) {
+        Handover {
+            last_mirrored_offset: self.last_mirrored_offset,
+            known_lag: self.known_lag,
+            last_contact_age_ms: self.last_contact_age_ms,
+            aborted_transactions: self.aborted_transactions,
+            cut: self.cut,
+        } = handover;
+    }
+}

@@ -1,0 +1,204 @@
+//! The steps of PREPARING and STOPPING. Each can be run again after a crash.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Coordinator;
+use super::cuts::describe_loss;
+use crate::batch::ProducerIdMap;
+use crate::destination::Destination;
+use crate::id::TopicPartition;
+use crate::log::{Log, LogError, Loss, MirroredEnd, Writer};
+use crate::state::{
+    AbortedTransaction, Change, Entry, Event, Handover, LmoKey, LmoRecord, PartitionRecord,
+    PartitionState,
+};
+use crate::{clock, crash};
+
+/// A partition on its way through a cutover.
+#[derive(Clone)]
+struct Work {
+    partition: TopicPartition,
+    log: Arc<Log>,
+    record: PartitionRecord,
+}
+
+/// Where a failover would end a copy, and what it would cut.
+pub(super) type Ending = Option<(MirroredEnd, Option<Loss>)>;
+
+/// A partition that is stopped before its cut was made holds no copy of its source.
+pub(super) fn find_ending(log: &Log, record: &PartitionRecord) -> Result<Ending, LogError> {
+    let Some(end) = log.mirrored_end().filter(|_| record.cut.is_none()) else { return Ok(None) };
+    let loss = if end.offset < log.bounds().end {
+        log.measure_cut(Some(end.offset), usize::MAX)?
+    } else {
+        None
+    };
+    Ok(Some((end, loss)))
+}
+
+impl<D: Destination> Coordinator<D> {
+    /// The partitions in `state` whose logs are open.
+    fn work_in(&mut self, state: PartitionState) -> Vec<Work> {
+        let (catalog, mut all) = (self.destination.catalog(), Vec::new());
+        for entry in self.state.entries_in(state) {
+            match catalog.log(&entry.partition()) {
+                Ok(log) => all.push(Work {
+                    partition: entry.partition(),
+                    log: Arc::clone(log),
+                    record: entry.record.clone(),
+                }),
+                Err(error) => _ = self.stuck.insert(entry.partition(), error),
+            }
+        }
+        all
+    }
+
+    /// Runs `step` on each log and makes the outcome safe. Returns those for which all went well.
+    async fn step<T: Send + 'static>(
+        &mut self,
+        all: Vec<Work>,
+        step: impl Fn(&Work, &mut Writer) -> Result<T, LogError> + Send + Sync + 'static,
+    ) -> Vec<(Work, T)> {
+        if all.is_empty() {
+            return Vec::new();
+        }
+        let logs = all.iter().map(|work| Arc::clone(&work.log)).collect();
+        let outcomes = self
+            .in_parallel(all, move |work| (step(&work, &mut work.log.blocking_writer()), work))
+            .await;
+        crash::point();
+        self.destination.wait_for_replicas(logs).await;
+        let mut done = Vec::new();
+        for (outcome, work) in outcomes {
+            match outcome
+                .map_err(|error| error.to_string())
+                .and_then(|result| work.log.sync_error().map_or(Ok(result), Err))
+            {
+                Ok(result) => done.push((work, result)),
+                Err(error) => _ = self.stuck.insert(work.partition, error),
+            }
+        }
+        done
+    }
+
+    fn changes_for<T>(&self, done: &[(Work, T)], event: Event) -> Vec<Change> {
+        done.iter()
+            .filter_map(|(work, _)| self.state.entry(&work.partition)?.after(event.clone()))
+            .collect()
+    }
+
+    pub(super) async fn prepare_partitions(&mut self) -> Result<(), LogError> {
+        let all = self.work_in(PartitionState::Preparing);
+        if all.is_empty() {
+            return Ok(());
+        }
+        self.destination
+            .close_for_writes(all.iter().map(|work| Arc::clone(&work.log)).collect())
+            .await;
+        let prepared = self.step(all, |work, writer| {
+            work.record.cut.map_or(Ok(()), |cut| writer.cut(cut.end))?;
+            writer
+                .begin_mirroring(work.record.cut.and_then(|cut| cut.source_epoch), clock::now_ms());
+            Ok(())
+        });
+        let prepared = prepared.await;
+
+        // What joins a paused mirror or topic is paused too.
+        let paused_topics: std::collections::HashSet<_> =
+            self.state.entries_in(PartitionState::Paused).map(|entry| entry.name).collect();
+        let mut changes = Vec::new();
+        for entry in prepared.iter().filter_map(|(work, ())| self.state.entry(&work.partition)) {
+            let mirroring = entry.record.after(Event::Prepared);
+            let pauses =
+                self.state.mirrors[&entry.key.mirror].paused || paused_topics.contains(entry.name);
+            let paused =
+                mirroring.as_ref().filter(|_| pauses).and_then(|record| record.after(Event::Pause));
+            changes.extend(
+                mirroring
+                    .into_iter()
+                    .chain(paused)
+                    .map(|record| Change::Partition(entry.key.clone(), Some(record))),
+            );
+        }
+        self.commit(changes).await?;
+        self.place_partitions().await;
+        Ok(())
+    }
+
+    /// Fails over the partitions that are STOPPING. No shard fetches them any more.
+    pub(super) async fn stop_partitions(&mut self) -> Result<(), LogError> {
+        let mut undecided = self.work_in(PartitionState::Stopping);
+        undecided.retain(|work| work.record.handover.is_none());
+        let endings = self.step(undecided, |work, _| find_ending(&work.log, &work.record)).await;
+        let now = Instant::now();
+        let decisions = endings.into_iter().filter_map(|(work, ending)| {
+            Some(self.decide(self.state.entry(&work.partition)?, ending, now))
+        });
+        self.commit(decisions.flatten().collect()).await?;
+
+        let mut decided = self.work_in(PartitionState::Stopping);
+        decided.retain(|work| work.record.handover.is_some());
+        let ended = self.step(decided, |work, writer| {
+            let cut = work.record.handover.as_ref().and_then(|handover| handover.cut.as_ref());
+            match cut
+                .filter(|_| !work.log.is_own())
+                .map_or(Ok(()), |cut| writer.cut(Some(cut.offset)))
+            {
+                // With no room to save them, the batches stay. Their transactions are aborted anyway.
+                Ok(()) | Err(LogError::DiskFull(_)) => writer.end_mirroring(),
+                Err(error) => return Err(error),
+            }
+            Ok(())
+        });
+        let ended = ended.await.into_iter().map(|(work, ())| work).collect();
+        let aborted =
+            self.step(ended, |_, writer| writer.abort_transactions(clock::now_ms())).await;
+        self.commit(self.changes_for(&aborted, Event::Stopped)).await
+    }
+
+    /// What a failover of `entry` comes to.
+    pub(super) fn handover(&self, entry: Entry<'_>, ending: &Ending, now: Instant) -> Handover {
+        let Some((end, loss)) = ending else { return Handover::default() };
+        let status = self.placement.last_status(&entry.partition());
+        let source_cluster =
+            self.state.mirrors[&entry.key.mirror].source_cluster_id.as_deref().unwrap_or_default();
+        let producer_ids =
+            ProducerIdMap::between(source_cluster, &self.destination.catalog().cluster_id);
+        let aborted = end.open_transactions.iter().map(|open| AbortedTransaction {
+            producer_id: producer_ids.map_transactional(open.producer_id),
+            first_offset: open.first_offset,
+        });
+        Handover {
+            last_mirrored_offset: Some(end.offset),
+            known_lag: status
+                .and_then(|status| status.source_offset)
+                .map(|source| (source - end.offset).max(0)),
+            last_contact_age_ms: status
+                .and_then(|status| status.contact_at)
+                .map(|at| now.saturating_duration_since(at).as_millis() as u64),
+            aborted_transactions: aborted.collect(),
+            cut: loss.clone().and_then(describe_loss),
+        }
+    }
+
+    /// The records that settle a partition's last mirrored offset.
+    fn decide(&self, entry: Entry<'_>, ending: Ending, now: Instant) -> Vec<Change> {
+        let mut changes =
+            Vec::from_iter(entry.after(Event::Decided(self.handover(entry, &ending, now))));
+        let source_cluster_id = self.state.mirrors[&entry.key.mirror].source_cluster_id.clone();
+        if let Some(((end, _), source_cluster_id)) = ending.zip(source_cluster_id) {
+            let (topic_id, partition) = (entry.key.topic_id, entry.key.partition);
+            changes.extend(self.state.lower_lmos(topic_id, partition, Some(end.offset)));
+            let record = LmoRecord {
+                offset: end.offset,
+                source_epoch: end.source_epoch,
+                source_topic_id: entry.topic.source_topic_id,
+                failover: entry.record.failovers.saturating_add(1),
+            };
+            changes
+                .push(Change::Lmo(LmoKey { topic_id, partition, source_cluster_id }, Some(record)));
+        }
+        changes
+    }
+}

@@ -1,0 +1,162 @@
+//! `promote`: a failover that waits until nothing can be lost, or changes nothing.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Coordinator, Shared, source};
+use crate::destination::Destination;
+use crate::fetcher::Status;
+use crate::id::TopicPartition;
+use crate::protocol::admin::{Outcome, Promotion, Refusal, RemoveTopicsFromMirror};
+use crate::state::PartitionState;
+use crate::state::commands::refuse;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const TIMEOUT_MAX: Duration = Duration::from_secs(24 * 3600);
+
+/// Watches the source's partitions for a quiet period. There is no I/O.
+struct Quiet {
+    period: Duration,
+    /// Each partition's high watermark, and since when it has been seen.
+    marks: HashMap<TopicPartition, (i64, Instant)>,
+}
+
+impl Quiet {
+    /// Why `partition` is not ready, if it is not.
+    fn check(
+        &mut self,
+        partition: &TopicPartition,
+        status: &Status,
+        copy_end: i64,
+        now: Instant,
+    ) -> Result<(), String> {
+        let Some(source_end) = status.source_offset.filter(|_| status.current) else {
+            return Err(status
+                .error
+                .clone()
+                .or(status.note.clone())
+                .unwrap_or_else(|| "the source has not answered".into()));
+        };
+        let mark = self.marks.entry(partition.clone()).or_insert((source_end, now));
+        if mark.0 != source_end {
+            *mark = (source_end, now);
+        }
+        // Only an answer to a request from after the quiet period shows that it was quiet.
+        match status
+            .complete_at
+            .filter(|&at| at.saturating_duration_since(mark.1) >= self.period && at >= mark.1)
+        {
+            Some(_) if copy_end >= source_end => Ok(()),
+            _ if now < mark.1 + self.period => Err(format!(
+                "the source is still being written to, or has not been quiet for {:.1?}",
+                self.period
+            )),
+            _ => Err(status.note.clone().unwrap_or_else(|| {
+                format!("the copy lags by {} offsets", (source_end - copy_end).max(0))
+            })),
+        }
+    }
+}
+
+pub(super) async fn promote<D: Destination>(
+    shared: &Shared<D>,
+    call: &RemoveTopicsFromMirror,
+    terms: Promotion,
+    abandoned: impl Future<Output = ()>,
+) -> Result<Outcome, Refusal> {
+    let timeout = Duration::from_millis(terms.timeout_ms).min(TIMEOUT_MAX);
+    let give_up = async { _ = tokio::time::timeout(timeout, abandoned).await };
+    let mut give_up = std::pin::pin!(give_up);
+    let mut quiet = Quiet {
+        period: Duration::from_millis(terms.quiet_period_ms).min(TIMEOUT_MAX),
+        marks: HashMap::new(),
+    };
+    loop {
+        let mut coordinator = shared.lock().await;
+        let mut obstacle = coordinator.obstacle(call, &mut quiet).await?;
+        if obstacle.is_none() && coordinator.sources.contains_key(call.mirror.as_str()) {
+            // Everything is read once more: the source may have got a topic or a setting just now.
+            let config = coordinator.config_of(&call.mirror)?;
+            let (interest, mut surveyor) =
+                (coordinator.interest(&call.mirror), coordinator.surveyor(&call.mirror, &config));
+            drop(coordinator);
+            let survey = tokio::select! {
+                survey = interest.survey(&mut surveyor, true) => survey,
+                () = &mut give_up => refuse!("the source's metadata could not be read within {timeout:.0?}; nothing has changed"),
+            };
+            coordinator = shared.lock().await;
+            obstacle = match survey {
+                Ok(_) if coordinator.config_of(&call.mirror)? != config => {
+                    Some("the mirror was altered".into())
+                }
+                Ok(survey) => {
+                    coordinator.handle_survey(&Arc::from(call.mirror.as_str()), survey).await?;
+                    coordinator.obstacle(call, &mut quiet).await?
+                }
+                Err(error) => Some(source::unreachable(error)),
+            };
+        }
+        let Some(obstacle) = obstacle else { return coordinator.fail_over(call).await };
+        drop(coordinator);
+        if tokio::time::timeout(POLL_INTERVAL, &mut give_up).await.is_ok() {
+            refuse!("timed out after {timeout:.0?}, and nothing has changed: {obstacle}");
+        }
+    }
+}
+
+impl<D: Destination> Coordinator<D> {
+    /// What a promotion still has to wait for. It fails if waiting is of no use.
+    async fn obstacle(
+        &mut self,
+        call: &RemoveTopicsFromMirror,
+        quiet: &mut Quiet,
+    ) -> Result<Option<String>, Refusal> {
+        let topics = self.state.select(&call.mirror, call.topics.as_ref())?;
+        self.placement.refresh_statuses().await;
+        let (catalog, now, mut obstacle) = (self.destination.catalog(), Instant::now(), None);
+        for entry in topics.iter().flat_map(|topic| self.state.entries_of(topic)) {
+            let partition = entry.partition();
+            let ready = match entry.record.state {
+                PartitionState::Stopping | PartitionState::Stopped => Ok(()),
+                PartitionState::Paused => refuse!("{partition} is PAUSED; `resume` it first"),
+                PartitionState::Failed => {
+                    refuse!("{partition} has FAILED; `recover` it first, or use `failover`")
+                }
+                _ => catalog.log(&partition).and_then(|log| {
+                    let status =
+                        self.placement.last_status(&partition).ok_or("it is being prepared")?;
+                    quiet.check(&partition, status, log.bounds().end, now)
+                }),
+            };
+            obstacle = obstacle.or(ready.err().map(|reason| format!("{partition}: {reason}")));
+        }
+        Ok(obstacle)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_partition_is_ready_once_a_request_after_the_quiet_period_finds_nothing_new() {
+        let (start, partition) =
+            (Instant::now(), TopicPartition { topic: "orders".into(), partition: 0 });
+        let mut quiet = Quiet { period: Duration::from_secs(5), marks: HashMap::new() };
+        let mut ready = |now, source_end, complete_at| {
+            let at = |seconds| start + Duration::from_secs(seconds);
+            let status = Status {
+                source_offset: Some(source_end),
+                current: true,
+                complete_at: Some(at(complete_at)),
+                ..Status::default()
+            };
+            quiet.check(&partition, &status, source_end, at(now)).is_ok()
+        };
+        assert_eq!(
+            [ready(0, 10, 0), ready(4, 11, 4), ready(9, 11, 8), ready(10, 11, 9)],
+            [false, false, false, true]
+        );
+    }
+}

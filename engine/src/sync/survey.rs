@@ -1,0 +1,176 @@
+//! Reads what a source says about its topics.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::error::ParseResponseErrorCode;
+use kafka_protocol::messages::DescribeConfigsRequest;
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
+
+use crate::client::{Cause, ClientError, Cluster, ClusterView, Connection};
+use crate::config::{Copied, Properties, TopicKey};
+use crate::protocol::admin::{Json, LastMirroredOffsets, TopicLineage};
+use crate::protocol::{CONFIG_SOURCE_TOPIC, RESOURCE_TOPIC, error_name, string};
+
+/// A broker can lag behind the controller, so a topic must be missing for this long to count as deleted.
+const DELETION_GRACE: Duration = Duration::from_secs(5);
+const TOPICS_PER_REQUEST: usize = 500;
+
+/// What a source says about one topic, besides its partitions.
+#[derive(Clone, Debug)]
+pub struct Details {
+    /// The settings that are copied, or why they cannot be read.
+    pub config: Result<Properties, String>,
+    /// It is empty unless the source is a kmirror node.
+    pub lineage: TopicLineage,
+}
+
+/// One look at a source.
+#[derive(Clone, Debug)]
+pub struct Survey {
+    pub view: Arc<ClusterView>,
+    pub details: BTreeMap<Arc<str>, Details>,
+    /// Mirrored topics that every broker says are gone.
+    pub deleted: Vec<Arc<str>>,
+}
+
+pub struct Surveyor {
+    cluster: Cluster,
+    missing_since: HashMap<Arc<str>, Instant>,
+}
+
+impl Surveyor {
+    pub fn new(cluster: Cluster) -> Self {
+        Self { cluster, missing_since: HashMap::new() }
+    }
+
+    /// Whether a topic is missing, and another survey will soon tell whether it was deleted.
+    pub fn suspects_deletion(&self) -> bool {
+        !self.missing_since.is_empty()
+    }
+
+    /// Lists the topics, with the details of those that are `wanted`.
+    pub async fn survey(
+        &mut self,
+        mirrored: &[Arc<str>],
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Survey, ClientError> {
+        let view = self.cluster.view(mirrored).await?;
+        let listed =
+            view.topics.iter().filter(|(name, topic)| topic.error.is_none() && wanted(name));
+        let names: Vec<_> = listed.map(|(name, _)| Arc::clone(name)).collect();
+        let mut details = BTreeMap::new();
+        for names in names.chunks(TOPICS_PER_REQUEST) {
+            let read = self.cluster.with_any(async |connection| {
+                connection.check_cluster(&view.cluster_id).await?;
+                read_details(connection, names).await
+            });
+            details.extend(names.iter().cloned().zip(read.await?));
+        }
+        let deleted = self.confirm_deletions(&view).await;
+        Ok(Survey { view: Arc::new(view), details, deleted })
+    }
+
+    /// A deletion makes the copy writable, so it takes every broker's word.
+    async fn confirm_deletions(&mut self, view: &ClusterView) -> Vec<Arc<str>> {
+        let unknown = view
+            .topics
+            .iter()
+            .filter(|(_, topic)| topic.error == Some(ResponseError::UnknownTopicOrPartition));
+        let since = |name: &Arc<str>| {
+            (Arc::clone(name), self.missing_since.get(name).copied().unwrap_or(view.asked_at))
+        };
+        self.missing_since = unknown.map(|(name, _)| since(name)).collect();
+        let overdue = self.missing_since.iter().filter(|&(_, &since)| {
+            view.asked_at >= since + DELETION_GRACE && !view.brokers.is_empty()
+        });
+        let mut deleted: Vec<_> = overdue.map(|(name, _)| Arc::clone(name)).collect();
+        for address in view.brokers.values() {
+            if deleted.is_empty() {
+                break;
+            }
+            let names: Vec<_> = deleted.iter().map(|name| &**name).collect();
+            let asked = async { self.cluster.connect(address).await?.metadata(Some(&names)).await };
+            let answer = asked
+                .await
+                .ok()
+                .filter(|answer| answer.cluster_id.as_deref() == Some(&view.cluster_id));
+            let gone = answer
+                .iter()
+                .flat_map(|answer| &answer.topics)
+                .filter(|topic| topic.error_code == ResponseError::UnknownTopicOrPartition.code());
+            let gone: std::collections::HashSet<_> =
+                gone.filter_map(|topic| Some(topic.name.as_ref()?.as_str())).collect();
+            deleted.retain(|name| gone.contains(&**name));
+        }
+        deleted
+    }
+}
+
+/// The details of `names`, in their order.
+async fn read_details(
+    connection: &mut Connection,
+    names: &[Arc<str>],
+) -> Result<Vec<Details>, ClientError> {
+    let mut configs = HashMap::new();
+    if connection.version::<DescribeConfigsRequest>().is_ok() {
+        let resource = |name: &Arc<str>| {
+            DescribeConfigsResource::default()
+                .with_resource_type(RESOURCE_TOPIC)
+                .with_resource_name(string(name))
+                .with_configuration_keys(None)
+        };
+        let response = connection
+            .call(
+                &DescribeConfigsRequest::default()
+                    .with_resources(names.iter().map(resource).collect()),
+            )
+            .await?;
+        configs.extend(
+            response
+                .results
+                .iter()
+                .map(|result| (result.resource_name.to_string(), copied_config(result))),
+        );
+    }
+    let mut lineages = HashMap::new();
+    if connection.version::<Json<LastMirroredOffsets>>().is_ok() {
+        let call = LastMirroredOffsets { topics: names.iter().map(ToString::to_string).collect() };
+        let answer = connection
+            .call_admin(&call)
+            .await?
+            .map_err(|refusal| connection.error(Cause::Declined(refusal.0)))?;
+        lineages.extend(answer.into_iter().map(|lineage| (lineage.topic.clone(), lineage)));
+    }
+    let details = |name: &Arc<str>| Details {
+        config: configs
+            .remove(&**name)
+            .unwrap_or_else(|| Err("the source does not describe them".into())),
+        lineage: lineages.remove(&**name).unwrap_or_default(),
+    };
+    Ok(names.iter().map(details).collect())
+}
+
+fn copied_config(result: &DescribeConfigsResult) -> Result<Properties, String> {
+    match result.error_code.err() {
+        Some(ResponseError::TopicAuthorizationFailed) => {
+            return Err("the mirror's principal needs DESCRIBE_CONFIGS on the topic".into());
+        }
+        Some(error) => return Err(format!("the source answers {}", error_name(error))),
+        None => {}
+    }
+    let copied = result.configs.iter().filter_map(|entry| {
+        let (key, value) = (TopicKey::find(&entry.name)?, entry.value.as_deref()?.trim());
+        let is_set = entry.config_source == CONFIG_SOURCE_TOPIC;
+        let copy = match key.copied {
+            Copied::Always => is_set || value != key.default,
+            Copied::Override => is_set,
+            Copied::Never => false,
+        };
+        (copy && key.check(value).is_ok()).then_some((key.name, value))
+    });
+    Ok(copied.collect())
+}
