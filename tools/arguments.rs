@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
-use kmirror_engine::{Address, NodeConfig, Pattern};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use jiff::{SignedDuration, Timestamp};
+use kmirror_engine::{Address, NodeConfig, Pattern, StartFrom};
 
 /// Keeps an exact copy of Kafka topics, and serves it to Kafka's clients.
 #[derive(Parser)]
@@ -17,12 +18,35 @@ pub struct Arguments {
 pub enum Command {
     /// Run a node until SIGTERM or Ctrl-C
     Run(Run),
+    /// Create a mirror of a source cluster, with no topics yet
+    Create(Create),
+    /// Change a mirror's settings while it runs
+    Alter(Alter),
+    /// Mirror the source's topics that match, now and later; this is also failback
+    Add(Add),
+    /// Stop copying for now; the topics stay read-only
+    Pause(Scope),
+    /// Go on copying after a pause
+    Resume(Scope),
+    /// Start FAILED partitions again
+    Recover(Recover),
+    /// Stop mirroring and take writes; it needs no source
+    #[command(visible_alias = "remove")]
+    Failover(Failover),
+    /// Fail over once the copy is complete and the source is quiet, or change nothing
+    Promote(Promote),
+    /// Forget a mirror whose topics are all STOPPED; their data stays
+    Delete(Subject),
+    /// List the mirrors
+    List(Target),
     /// Show how far each partition is, and what holds it up
     Describe(Describe),
+    /// Print segment and index files as kafka-dump-log does
+    DumpLog(DumpLog),
 }
 
 #[derive(Args)]
-#[command(group = clap::ArgGroup::new("mirror").args(["source", "mirror_config"]).multiple(true))]
+#[command(group = ArgGroup::new("mirror").args(["source", "mirror_config"]).multiple(true))]
 pub struct Run {
     /// Mirror this Kafka cluster, as the mirror `default`
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
@@ -47,15 +71,140 @@ pub struct Run {
     pub overrides: Vec<(String, String)>,
 }
 
-/// How to reach a node, and how to print its answer.
+// How to reach a node, and how to print its answer. Clap would show a doc comment here as help.
 #[derive(Args)]
+#[command(next_display_order = 100)]
 pub struct Target {
     /// The node's address
     #[arg(long, value_name = "HOST:PORT", default_value = NodeConfig::DEFAULT_LISTENER)]
     pub bootstrap_server: Address,
+    /// Settings for the connection to the node; a Java client's file will do
+    #[arg(long, value_name = "FILE")]
+    pub command_config: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+}
+
+// What every command takes that changes something.
+#[derive(Args)]
+pub struct Change {
+    /// Say what would happen, and change nothing
+    #[arg(long, display_order = 99)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+// The mirror that is changed.
+#[derive(Args)]
+pub struct Subject {
+    /// The mirror's name
+    #[arg(long, value_name = "NAME")]
+    pub mirror: String,
+    #[command(flatten)]
+    pub change: Change,
+}
+
+#[derive(Args)]
+pub struct Create {
+    /// Settings for the source, `bootstrap.servers` at least; a Java client's file will do
+    #[arg(long, value_name = "FILE")]
+    pub mirror_config: PathBuf,
+    #[command(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("keys").args(["set", "delete"]).multiple(true).required(true))]
+pub struct Alter {
+    /// The mirror's name; without one, the keys are the node's own
+    #[arg(long, value_name = "NAME")]
+    pub mirror: Option<String>,
+    /// Set a key; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    pub set: Vec<(String, String)>,
+    /// Put a key back to its default; may be repeated
+    #[arg(long, value_name = "KEY")]
+    pub delete: Vec<String>,
+    #[command(flatten)]
+    pub change: Change,
+}
+
+#[derive(Args)]
+pub struct Add {
+    /// The topics: names or regular expressions, separated by commas
+    #[arg(long, visible_alias = "topics", value_name = "PATTERN")]
+    pub topic: Pattern,
+    /// Leave these topics out
+    #[arg(long, value_name = "PATTERN")]
+    pub exclude: Option<Pattern>,
+    /// Where the topics that exist now start: earliest, latest, or a time in RFC 3339 or in
+    /// milliseconds since 1970
+    #[arg(long, value_name = "START", default_value = "earliest", value_parser = start)]
+    pub from: StartFrom,
+    /// Cut local records that are in the way; they are saved first
+    #[arg(long)]
+    pub truncate: bool,
+    #[command(flatten)]
+    pub subject: Subject,
+}
+
+// Some topics of a mirror, or by default all.
+#[derive(Args)]
+pub struct Scope {
+    /// Only these topics: names or regular expressions, separated by commas
+    #[arg(long, visible_alias = "topics", value_name = "PATTERN")]
+    pub topic: Option<Pattern>,
+    #[command(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Args)]
+pub struct Recover {
+    /// Cut local records that the source no longer has; they are saved first
+    #[arg(long)]
+    pub truncate: bool,
+    #[command(flatten)]
+    pub scope: Scope,
+}
+
+// A failover is hard to take back, so it never means all topics by default.
+#[derive(Args)]
+#[command(group = ArgGroup::new("which").args(["topic", "all"]).required(true))]
+pub struct Cutover {
+    /// Every topic of the mirror, which then looks for no new ones
+    #[arg(long)]
+    pub all: bool,
+    #[command(flatten)]
+    pub scope: Scope,
+}
+
+#[derive(Args)]
+pub struct Failover {
+    /// Which group offsets to commit [default: the newest that are not ahead of the copy]
+    #[arg(long, value_name = "WHICH")]
+    pub offsets: Option<Offsets>,
+    #[command(flatten)]
+    pub cutover: Cutover,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Offsets {
+    // The last that were read from the source.
+    Latest,
+}
+
+#[derive(Args)]
+pub struct Promote {
+    /// For how long the source must have taken no writes
+    #[arg(long = "quiet-period", value_name = "DURATION", default_value = "5s", value_parser = millis)]
+    pub quiet_period_ms: u64,
+    /// After how long to give up
+    #[arg(long = "timeout", value_name = "DURATION", default_value = "60s", value_parser = millis)]
+    pub timeout_ms: u64,
+    #[command(flatten)]
+    pub cutover: Cutover,
 }
 
 #[derive(Args)]
@@ -70,6 +219,42 @@ pub struct Describe {
     pub target: Target,
 }
 
+#[derive(Args)]
+pub struct DumpLog {
+    /// .log, .index, .timeindex or .txnindex files, separated by spaces or commas
+    #[arg(long, value_name = "FILE", required = true, num_args = 1.., value_delimiter = ',')]
+    pub files: Vec<PathBuf>,
+    /// Print each record, with its key and value
+    #[arg(long)]
+    pub print_data_log: bool,
+    /// Print each record as one of __mirror_state
+    #[arg(long)]
+    pub mirror_state_decoder: bool,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
+}
+
 fn key_value(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+}
+
+fn start(text: &str) -> Result<StartFrom, &'static str> {
+    let date = || u64::try_from(text.parse::<Timestamp>().ok()?.as_millisecond()).ok();
+    // Kafka's timestamps are signed.
+    let number = || u64::try_from(text.parse::<i64>().ok()?).ok();
+    match text {
+        "earliest" => Ok(StartFrom::Earliest),
+        "latest" => Ok(StartFrom::Latest),
+        _ => number().or_else(date).map(StartFrom::Time).ok_or(
+            "write earliest, latest, a time with its zone such as 2026-01-31T08:00:00Z, or milliseconds since 1970",
+        ),
+    }
+}
+
+fn millis(text: &str) -> Result<u64, &'static str> {
+    let duration = text.parse::<SignedDuration>().ok();
+    duration
+        .and_then(|duration| u64::try_from(duration.as_millis()).ok())
+        .ok_or("write a number and a unit, such as 500ms, 5s, 2m or 1h")
 }

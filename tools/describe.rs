@@ -1,28 +1,21 @@
 //! `kmirror describe`.
 
-use std::collections::BTreeMap;
-
+use kmirror_engine::PartitionState;
 use kmirror_engine::admin::{DescribeMirrors, Description};
-use kmirror_engine::{AdminClient, PartitionState};
 
 use crate::arguments::Describe;
 use crate::output::{self, cell};
-
-/// A remark names this many of the partitions that it is about.
-const NAMED_MAX: usize = 3;
+use crate::{remote, wording};
 
 pub fn describe(arguments: Describe) -> anyhow::Result<()> {
-    let mut rows = crate::block_on(async {
-        let mut client = AdminClient::connect(&arguments.target.bootstrap_server).await?;
-        Ok(client.call(&DescribeMirrors { mirror: arguments.mirror }).await?)
-    })?;
+    let mut rows = remote::call(&arguments.target, &DescribeMirrors { mirror: arguments.mirror })?;
     rows.retain(|row| !arguments.failed || row.state == PartitionState::Failed);
     if arguments.target.json {
         return Ok(output::json(&rows)?);
     }
     let titles =
         ["MIRROR", "TOPIC", "PARTITION", "SOURCE-OFFSET", "DESTINATION-OFFSET", "LAG", "STATE"];
-    output::table(
+    output::lines(output::table(
         titles,
         rows.iter().map(|row| {
             let [source, destination, lag] =
@@ -37,7 +30,7 @@ pub fn describe(arguments: Describe) -> anyhow::Result<()> {
                 row.state.to_string(),
             ]
         }),
-    )?;
+    ))?;
     for mirror in rows.chunk_by(|one, other| one.mirror == other.mirror) {
         output::lines(
             [String::new(), format!("Mirror {}: {}", mirror[0].mirror, age(mirror))]
@@ -48,12 +41,17 @@ pub fn describe(arguments: Describe) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A copy is as old as its oldest partition.
+/// A copy is as old as its oldest partition. One that is failed over is no longer a copy.
 fn age(rows: &[Description]) -> String {
-    let partitions: Vec<_> = rows.iter().filter(|row| row.partition.is_some()).collect();
+    let (stopped, partitions): (Vec<_>, Vec<_>) = (rows.iter())
+        .filter(|row| row.partition.is_some())
+        .partition(|row| row.state == PartitionState::Stopped);
+    if partitions.is_empty() && !stopped.is_empty() {
+        return "nothing is being copied; STOPPED partitions take writes".into();
+    }
     let oldest = |age: fn(&Description) -> Option<u64>| {
         let ages: Option<Vec<_>> = partitions.iter().map(|row| age(row)).collect();
-        ages?.into_iter().max().map(|ms| format!("{:.1} s", ms as f64 / 1000.0))
+        ages?.into_iter().max().map(wording::seconds)
     };
     let copy = oldest(|row| row.recovery_point_age_ms)
         .map_or("the age of the copy is unknown".into(), |age| {
@@ -65,9 +63,8 @@ fn age(rows: &[Description]) -> String {
 }
 
 /// Each error, note and loss once, with the partitions that have it.
-fn remarks(rows: &[Description]) -> impl Iterator<Item = String> {
-    let mut remarks: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for row in rows {
+fn remarks(rows: &[Description]) -> Vec<String> {
+    wording::remarks(rows.iter().flat_map(|row| {
         let lost = row.lost_ranges.iter().map(|lost| {
             format!(
                 "the source deleted the offsets {} to {} before they were copied",
@@ -75,21 +72,12 @@ fn remarks(rows: &[Description]) -> impl Iterator<Item = String> {
                 lost.to - 1
             )
         });
-        let all = (row.error_message.iter().map(|error| ("error", error.clone())))
-            .chain(row.note.iter().map(|note| ("note", note.clone())))
-            .chain(lost.map(|lost| ("lost", lost)));
         let name = row.topic.as_ref().map(|topic| {
             row.partition.map_or(topic.clone(), |partition| format!("{topic}-{partition}"))
         });
-        all.for_each(|remark| remarks.entry(remark).or_default().extend(name.clone()));
-    }
-    remarks.into_iter().map(|((kind, text), names)| match names.len() {
-        0 => format!("  {kind}: {text}"),
-        1..=NAMED_MAX => format!("  {kind} ({}): {text}", names.join(", ")),
-        count => format!(
-            "  {kind} ({} and {} more): {text}",
-            names[..NAMED_MAX].join(", "),
-            count - NAMED_MAX
-        ),
-    })
+        (row.error_message.iter().map(|error| ("error", error.clone())))
+            .chain(row.note.iter().map(|note| ("note", note.clone())))
+            .chain(lost.map(|lost| ("lost", lost)))
+            .map(move |(kind, text)| (kind, text, name.clone()))
+    }))
 }

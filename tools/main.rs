@@ -2,8 +2,13 @@
 
 mod arguments;
 mod describe;
+mod dump_log;
+mod mirrors;
 mod output;
+mod remote;
+mod report;
 mod run;
+mod wording;
 
 use std::process::ExitCode;
 
@@ -13,7 +18,18 @@ use clap::Parser;
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => run::run(arguments),
+        Command::Create(arguments) => mirrors::create(arguments),
+        Command::Alter(arguments) => mirrors::alter(arguments),
+        Command::Add(arguments) => mirrors::add(arguments),
+        Command::Pause(arguments) => mirrors::set_paused(arguments, true),
+        Command::Resume(arguments) => mirrors::set_paused(arguments, false),
+        Command::Recover(arguments) => mirrors::recover(arguments),
+        Command::Failover(arguments) => mirrors::failover(arguments),
+        Command::Promote(arguments) => mirrors::promote(arguments),
+        Command::Delete(arguments) => mirrors::delete(arguments),
+        Command::List(arguments) => mirrors::list(&arguments),
         Command::Describe(arguments) => describe::describe(arguments),
+        Command::DumpLog(arguments) => dump_log::dump_log(&arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -26,7 +42,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("kmirror: {}", output::printable(&format!("{error:#}")));
+            output::complain(&format!("{error:#}"));
             ExitCode::FAILURE
         }
     }

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 // Imports point down this list, and never back.
+pub mod dump;
 mod node;
 
 mod coordinator;

@@ -37,6 +37,7 @@ const CODEC_MASK: u16 = 0x07;
 const LOG_APPEND_TIME: u16 = 0x08;
 const TRANSACTIONAL: u16 = 0x10;
 const CONTROL: u16 = 0x20;
+const DELETE_HORIZON: u16 = 0x40;
 
 /// Why some bytes are not a batch.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -146,6 +147,26 @@ impl Header {
     /// Whether the broker's time, in `max_timestamp`, stands for every record's.
     pub fn has_log_append_time(&self) -> bool {
         self.attributes & LOG_APPEND_TIME != 0
+    }
+
+    /// The codec, as `compression.type` names it.
+    pub fn codec_name(&self) -> Option<&'static str> {
+        let names = ["none", "gzip", "snappy", "lz4", "zstd"];
+        names.get(usize::from(self.attributes & CODEC_MASK)).copied()
+    }
+
+    /// When the cleaner may remove the batch's tombstones or its marker, once it has decided that.
+    pub fn delete_horizon(&self) -> Option<i64> {
+        (self.attributes & DELETE_HORIZON != 0).then_some(self.base_timestamp)
+    }
+
+    /// The producer's sequence number of the record at `offset`, or -1 if the batch has none.
+    pub fn sequence_at(&self, offset: i64) -> i32 {
+        if self.base_sequence < 0 {
+            return -1;
+        }
+        // After `i32::MAX` comes 0.
+        self.base_sequence.wrapping_add(offset.wrapping_sub(self.base_offset) as i32) & i32::MAX
     }
 
     /// Checks the CRC of `batch`, whose header this is.

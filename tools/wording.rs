@@ -1,0 +1,53 @@
+//! Amounts and lists in words, kept short however many partitions there are.
+
+use std::collections::BTreeMap;
+
+/// A remark names this many of the partitions that it is about.
+const NAMED_MAX: usize = 3;
+/// A list shows this many of its items.
+const LISTED_MAX: usize = 10;
+
+/// "1 topic", "2 topics".
+pub fn count(number: impl ToString, noun: &str) -> String {
+    let number = number.to_string();
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+}
+
+pub fn seconds(ms: u64) -> String {
+    format!("{:.1} s", ms as f64 / 1000.0)
+}
+
+/// The first few `items`, and a line that stands for the rest.
+pub fn first_few<T>(items: &[T]) -> (&[T], Option<String>) {
+    let (shown, rest) = items.split_at(items.len().min(LISTED_MAX));
+    (shown, (!rest.is_empty()).then(|| format!("  and {} more; --json has them all", rest.len())))
+}
+
+/// An indented line for each of the first few `items`.
+pub fn list<T>(items: &[T], line: impl Fn(&T) -> String) -> Vec<String> {
+    let (shown, rest) = first_few(items);
+    shown.iter().map(|item| format!("  {}", line(item))).chain(rest).collect()
+}
+
+/// Takes a kind, a text and what it is about. Lists each text once, with the names that have it.
+pub fn remarks<'a>(all: impl Iterator<Item = (&'a str, String, Option<String>)>) -> Vec<String> {
+    let mut kinds: BTreeMap<_, BTreeMap<_, Vec<_>>> = BTreeMap::new();
+    for (kind, text, name) in all {
+        kinds.entry(kind).or_default().entry(text).or_default().extend(name);
+    }
+    let lines = kinds.into_iter().flat_map(|(kind, texts)| {
+        let mut texts = Vec::from_iter(texts);
+        // What concerns the whole mirror comes first, and then what concerns most partitions.
+        texts.sort_by_key(|(_, names)| (!names.is_empty(), std::cmp::Reverse(names.len())));
+        list(&texts, |(text, names)| match names.len() {
+            0 => format!("{kind}: {text}"),
+            1..=NAMED_MAX => format!("{kind} ({}): {text}", names.join(", ")),
+            count => format!(
+                "{kind} ({} and {} more): {text}",
+                names[..NAMED_MAX].join(", "),
+                count - NAMED_MAX
+            ),
+        })
+    });
+    lines.collect()
+}
