@@ -8,6 +8,8 @@ mod fidelity;
 mod fixtures;
 mod leaders;
 mod log_start;
+mod old_sources;
+mod pace;
 mod quotas;
 mod serving;
 mod startup;

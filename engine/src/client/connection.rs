@@ -20,6 +20,9 @@ use crate::protocol::string;
 /// The largest response that is decoded in memory. The metadata of a million partitions fits.
 const RESPONSE_SIZE_MAX: usize = 64 << 20;
 
+/// It puts a line end in the first request, so that a server of a text protocol answers and is known.
+const FIRST_CORRELATION_ID: i32 = b'\n' as i32;
+
 /// How to connect.
 #[derive(Clone, Debug)]
 pub struct ClientSettings {
@@ -65,7 +68,7 @@ impl Connection {
             address: address.clone(),
             client_id: string(&settings.client_id),
             versions: HashMap::new(),
-            correlation_id: 0,
+            correlation_id: FIRST_CORRELATION_ID - 1,
             request_timeout: timeout,
             timeout,
         };
@@ -92,7 +95,9 @@ impl Connection {
     pub fn io_error(&self, error: io::Error) -> ClientError {
         match Cause::from_io(error, self.timeout) {
             // A listener that wants SASL answers ApiVersions, and hangs up on what comes next.
-            Cause::Closed if self.correlation_id <= 2 => self.error(Cause::Rejected),
+            Cause::Closed if self.correlation_id <= FIRST_CORRELATION_ID + 1 => {
+                self.error(Cause::Rejected)
+            }
             cause => self.error(cause),
         }
     }
@@ -107,6 +112,12 @@ impl Connection {
         let common = self.versions.get(&R::KEY).map(|theirs| theirs.intersect(&R::VERSIONS));
         common.filter(|common| !common.is_empty()).map(|common| common.max).ok_or_else(|| {
             self.error(Cause::Unsupported(match ApiKey::try_from(R::KEY) {
+                Ok(api)
+                    if self.versions.contains_key(&(ApiKey::BrokerRegistration as i16))
+                        && !self.versions.contains_key(&(ApiKey::Produce as i16)) =>
+                {
+                    format!("{api:?}, since it is a controller's listener; give a broker's")
+                }
                 Ok(api) => format!("{api:?} v{}, so it is older than Kafka 0.11", R::VERSIONS.min),
                 Err(()) => "kmirror's admin calls; give the address of a kmirror node".into(),
             }))
@@ -118,7 +129,8 @@ impl Connection {
         self.call_at(request, self.version::<R>()?).await
     }
 
-    async fn call_at<R: Request>(
+    /// Sends `request` at `version`, and waits for the response.
+    pub async fn call_at<R: Request>(
         &mut self,
         request: &R,
         version: i16,
@@ -136,7 +148,8 @@ impl Connection {
         version: i16,
         wait: Duration,
     ) -> Result<(), ClientError> {
-        self.correlation_id = self.correlation_id.checked_add(1).unwrap_or(1);
+        self.correlation_id =
+            self.correlation_id.checked_add(1).unwrap_or(FIRST_CORRELATION_ID + 2);
         let header = RequestHeader::default()
             .with_request_api_key(R::KEY)
             .with_request_api_version(version)
@@ -155,7 +168,7 @@ impl Connection {
         // A TLS alert ends before a correlation ID would, so the size is looked at first.
         let mut filled = self.stream.fill(SIZE_LEN).await;
         if filled.is_ok()
-            && (self.correlation_id > 1
+            && (self.correlation_id > FIRST_CORRELATION_ID
                 || frame::foreign_protocol(self.stream.buffered()).is_none())
         {
             filled = self.stream.fill(SIZE_LEN + expected.len()).await;
@@ -168,7 +181,9 @@ impl Connection {
                 Ok(size)
             }
             (_, Some(protocol), _) => Err(self.error(Cause::Foreign(protocol))),
-            (_, _, Err(error)) if start.is_empty() || self.correlation_id > 1 => {
+            (_, _, Err(error))
+                if start.is_empty() || self.correlation_id > FIRST_CORRELATION_ID =>
+            {
                 Err(self.io_error(error))
             }
             _ if ours => {

@@ -123,10 +123,10 @@ impl Lane {
         let members = &mut *self.members.borrow_mut();
         if !members.slots.contains_key(partition) {
             members.slots.insert(partition.clone(), Rc::clone(slot));
-            members
-                .names
-                .extend(slot.topic_id.get().map(|id| (id.0, Arc::clone(&partition.topic))));
             self.changed.notify_one();
+        }
+        if let Some(id) = slot.topic_id.get() {
+            members.names.entry(id.0).or_insert_with(|| Arc::clone(&partition.topic));
         }
         let position =
             slot.assignment.log.position().filter(|_| !members.unplaced.contains_key(partition));
@@ -202,7 +202,9 @@ impl Driver<'_> {
             let invited = std::mem::take(&mut self.lane.members.borrow_mut().invited);
             invited.values().for_each(|slot| self.router.place(slot, Instant::now()));
             self.place_logs().await?;
-            self.check_epochs(version_max < FETCH_FLEXIBLE).await?;
+            if !self.check_newcomers(version_max).await? {
+                continue;
+            }
 
             if !self.lane.members.borrow().session.is_empty() {
                 self.fetch(version_max).await?;
@@ -261,7 +263,7 @@ impl Driver<'_> {
     }
 }
 
-fn request(changes: &Changes, version: i16) -> FetchRequest {
+pub(super) fn request(changes: &Changes, version: i16) -> FetchRequest {
     let wire_id = |id: Option<Id>| id.map_or(Uuid::nil(), |id| id.0);
     let partition = |(partition, ask): &(TopicPartition, Ask)| {
         FetchPartition::default()

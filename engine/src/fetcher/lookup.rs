@@ -9,19 +9,26 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
-use kafka_protocol::messages::{ListOffsetsRequest, OffsetForLeaderEpochRequest};
+use kafka_protocol::messages::{FetchRequest, ListOffsetsRequest, OffsetForLeaderEpochRequest};
 
 use super::Finding;
-use super::lane::Driver;
+use super::lane::{Driver, request};
 use super::receive::lost_tail;
 use super::router::{Router, Slot};
+use super::session::{Ask, Changes};
+use crate::batch::Header;
 use crate::client::{ClientError, Leader, explain};
 use crate::id::TopicPartition;
-use crate::protocol::{EARLIEST, LATEST, string};
+use crate::protocol::{EARLIEST, FETCH_FLEXIBLE, FETCH_TOPIC_IDS, LATEST, string};
 use crate::state::{Remedy, StartFrom};
+use kafka_protocol::ResponseError;
 
 const UNKNOWN_HISTORY: &str = "the source does not know the leader epoch in which the copy ends; it may have been \
     restored from a backup, or its topic created anew";
+
+const OTHER_RECORDS: &str = "the source has other records where the copy ends; its topic may have been re-created, \
+    or it may have lost its tail";
+const CHECK_BYTES_MAX: i32 = 8 << 20;
 
 /// An answer for each partition, or why there is none.
 struct Answers<T>(HashMap<TopicPartition, Result<T, String>>);
@@ -145,11 +152,86 @@ impl Driver<'_> {
         })))
     }
 
-    /// Before Kafka 2.7 a Fetch cannot tell that the source has lost its tail. If `needed`, this asks
-    /// each new leader instead, as consumers do (KIP-320).
-    pub(super) async fn check_epochs(&mut self, needed: bool) -> Result<(), ClientError> {
-        let mut asked = std::mem::take(&mut self.lane.members.borrow_mut().unchecked);
-        asked.retain(|_, ask| needed && ask.last_epoch.is_some() && ask.leader_epoch >= 0);
+    /// Makes the checks that an old broker's Fetch cannot. Returns false if more have come up meanwhile.
+    pub(super) async fn check_newcomers(
+        &mut self,
+        fetch_version: i16,
+    ) -> Result<bool, ClientError> {
+        let asked = std::mem::take(&mut self.lane.members.borrow_mut().unchecked);
+        if fetch_version < FETCH_FLEXIBLE {
+            self.check_epochs(asked.clone()).await?;
+        }
+        let nameless: Vec<_> =
+            asked.into_iter().filter(|(_, ask)| ask.topic_id.is_none()).collect();
+        self.check_last_batches(nameless).await?;
+        Ok(self.lane.members.borrow().unchecked.is_empty())
+    }
+
+    /// Without topic IDs, only its records tell a topic from a new one of the same name. This fetches
+    /// the last batch of each copy again.
+    async fn check_last_batches(
+        &mut self,
+        asked: Vec<(TopicPartition, Ask)>,
+    ) -> Result<(), ClientError> {
+        let with_last = |(partition, ask): (TopicPartition, Ask)| {
+            let slot = self.lane.members.borrow().slots.get(&partition).cloned()?;
+            let last = slot.assignment.log.last_batch()?;
+            Some((
+                partition,
+                (
+                    slot,
+                    last,
+                    Ask { offset: last.last_offset, last_epoch: None, max_bytes: last.size, ..ask },
+                ),
+            ))
+        };
+        let mut pending: BTreeMap<_, _> = asked.into_iter().filter_map(with_last).collect();
+        let version = self.connection.version::<FetchRequest>()?.min(FETCH_TOPIC_IDS - 1);
+        // An answer has the first batch whatever its size, so each round settles at least one.
+        while let Some(first) = pending.keys().next().cloned() {
+            let asks =
+                pending.iter().map(|(partition, (.., ask))| (partition.clone(), *ask)).collect();
+            let fetch = request(&Changes { epoch: -1, asks, ..Changes::default() }, version)
+                .with_max_bytes(CHECK_BYTES_MAX);
+            for topic in self.connection.call_at(&fetch, version).await?.responses {
+                for answer in topic.partitions {
+                    let partition = TopicPartition {
+                        topic: topic.topic.as_str().into(),
+                        partition: answer.partition_index,
+                    };
+                    let found =
+                        Header::parse(answer.records.as_deref().unwrap_or_default()).ok().flatten();
+                    let Some((slot, last, _)) = pending
+                        .get(&partition)
+                        .filter(|_| found.is_some() || answer.error_code != 0)
+                        .cloned()
+                    else {
+                        continue;
+                    };
+                    pending.remove(&partition);
+                    match answer.error_code.err() {
+                        // The fetch that follows finds out whether the log starts later or ends earlier.
+                        Some(ResponseError::OffsetOutOfRange) => {}
+                        Some(code) => self.router.retry(&slot, explain(code)),
+                        None if found.is_some_and(|found| last.is_contradicted_by(&found)) => {
+                            self.router.fail(&slot, Remedy::CopyAfresh.because(OTHER_RECORDS))
+                        }
+                        None => {}
+                    }
+                }
+            }
+            pending.remove(&first);
+        }
+        Ok(())
+    }
+
+    /// Before Kafka 2.7 a Fetch cannot tell that the source has lost its tail. This asks each new leader
+    /// instead, as consumers do (KIP-320).
+    async fn check_epochs(
+        &mut self,
+        mut asked: HashMap<TopicPartition, Ask>,
+    ) -> Result<(), ClientError> {
+        asked.retain(|_, ask| ask.last_epoch.is_some() && ask.leader_epoch >= 0);
         if asked.is_empty() {
             return Ok(());
         }

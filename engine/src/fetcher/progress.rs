@@ -15,6 +15,8 @@ const FETCH_SIZE_MIN: usize = 1 << 20;
 const BACKLOG_LINGER: Duration = Duration::from_secs(2);
 /// How long a partition waits at the source's LSO before it goes after a marker beyond it.
 const MARKER_WAIT: Duration = Duration::from_secs(1);
+/// An answer can run past the LSO that it reports. That is over by the next one, and so within this.
+const BEYOND_WAIT: Duration = Duration::from_millis(50);
 /// When an answer is overdue by this much, the source's offsets count as unknown.
 const OVERDUE: Duration = Duration::from_secs(5);
 /// A fault that a second fetch could cure is final when it has come this many times in a row.
@@ -108,7 +110,7 @@ impl Progress {
 
     pub(super) fn route(&self, config: &MirrorConfig, now: Instant) -> Option<Route> {
         let Phase::Led(leader) = self.phase else { return None };
-        let backlog = self.backlog_until.is_some_and(|until| now < until);
+        let backlog = self.behind_count >= 2 || self.backlog_until.is_some_and(|until| now < until);
         Some(Route { leader, committed: config.read_committed && !self.chasing_marker, backlog })
     }
 
@@ -206,7 +208,9 @@ impl Progress {
         now: Instant,
     ) {
         (self.error, self.failures, self.strikes) = (None, 0, 0);
-        self.high_watermark = Some(high_watermark);
+        // A broker reads the two one after the other, and its log after both.
+        self.high_watermark = Some(high_watermark.max(last_stable));
+        self.contact_at = Some(now);
         // Old brokers leave the LSO out of an answer to `read_uncommitted`.
         if last_stable >= 0 {
             self.last_stable_offset = last_stable;
@@ -254,9 +258,13 @@ impl Progress {
         });
         // A transaction that starts below the source's LSO is over. If it is open here, its marker is
         // beyond the LSO, and the source's consumers see records that ours cannot.
-        self.chasing_marker = at_stable
-            && log.stable < source_stable
-            && (self.chasing_marker || self.held_at(now).is_some());
+        let lacks_marker = log.stable < source_stable && self.held_at(now).is_some();
+        // Kafka answers a `read_committed` fetch from beyond the LSO at once, so it would spin there.
+        let is_beyond = log.end > source_stable
+            && self.held.is_some_and(|(_, since)| now >= since + BEYOND_WAIT);
+        let goes_on =
+            self.chasing_marker && (log.stable < source_stable || log.end > source_stable);
+        self.chasing_marker = at_stable && (lacks_marker || is_beyond || goes_on);
     }
 
     fn held_at(&self, now: Instant) -> Option<i64> {
@@ -333,8 +341,23 @@ mod tests {
         let mut rig = Rig::led();
         assert!(rig.answer(0, 13, 10, log(5, 10)).committed);
         assert!(!rig.answer(1000, 13, 10, log(5, 10)).committed);
-        assert!(rig.answer(1010, 13, 10, log(10, 13)).committed);
+        assert!(!rig.answer(1010, 13, 10, log(10, 13)).committed);
         assert!(rig.status(1010).note.unwrap().contains("open transaction"));
+        assert!(rig.answer(1020, 14, 14, log(14, 14)).committed);
+    }
+
+    #[test]
+    fn a_copy_that_starts_beyond_the_lso_does_not_keep_asking_for_committed_records() {
+        let mut rig = Rig::led();
+        assert!(rig.answer(0, 13, 10, log(10, 13)).committed);
+        assert!(!rig.answer(50, 13, 10, log(10, 13)).committed);
+    }
+
+    #[test]
+    fn a_backlog_keeps_its_lane_however_long_it_waits_for_its_turn() {
+        let mut rig = Rig::led();
+        (0..2).for_each(|ms| _ = rig.answer(ms, 100, 100, log(10, 10)));
+        assert!(rig.progress.route(&rig.config, rig.at(60_000)).unwrap().backlog);
     }
 
     #[test]

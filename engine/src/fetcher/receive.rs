@@ -16,6 +16,7 @@ use crate::clock;
 use crate::id::TopicPartition;
 use crate::log::{AppendError, Log, LogError, Route, TombstoneRisk, Writer};
 use crate::protocol::fetch_parser::{Event, FetchParser, PartitionHead, PartitionTail};
+use crate::protocol::frame::Malformed;
 use crate::state::{Failure, Remedy};
 
 /// A broker that asks for a longer pause is asked again after this long.
@@ -70,7 +71,14 @@ impl Driver<'_> {
                     answer = Answer { throttle, complete: error.is_none() };
                 }
                 Event::TopicName(name) => topic = Some(name.into()),
-                Event::TopicId(id) => topic = self.lane.members.borrow().names.get(&id).cloned(),
+                Event::TopicId(id) => {
+                    let name = self.lane.members.borrow().names.get(&id).cloned();
+                    let unknown = || {
+                        self.connection
+                            .error(Malformed("it is about a topic that was not asked for".into()))
+                    };
+                    topic = Some(name.ok_or_else(unknown)?);
+                }
                 Event::Partition { head, records_len } => {
                     let partition =
                         topic.clone().map(|topic| TopicPartition { topic, partition: head.index });
@@ -141,7 +149,7 @@ impl Driver<'_> {
             stream.fill_for(len.min(piece), position).await?;
             let first = match Header::parse(&stream.buffered()[..len.min(HEADER_SIZE)]) {
                 Ok(Some(first)) if first.size <= len => {
-                    check_header(current, &first).map(|()| first)
+                    check_header(current, &first, log.bounds().end).map(|()| first)
                 }
                 Ok(_) => break,
                 Err(cause) => Err(cause),
@@ -178,6 +186,7 @@ impl Driver<'_> {
         }
         let stream = self.connection.stream();
         let buffered = stream.buffered().len().min(len);
+        let mut expected = first.base_offset;
         let (assignment, now_ms) = (&current.slot.assignment, clock::now_ms());
         let refuses_gaps = assignment.tombstone_life_ms.is_some_and(|life_ms| {
             assignment.log.tombstone_risk(life_ms, now_ms) == TombstoneRisk::Real
@@ -188,7 +197,8 @@ impl Driver<'_> {
             refuses_gaps,
             now_ms,
             |header, batch| {
-                check_header(current, header)?;
+                check_header(current, header, expected)?;
+                expected = header.next_offset();
                 self.producer_ids.rewrite(header, batch)
             },
         );
@@ -258,8 +268,7 @@ impl Driver<'_> {
                 router.strike(&slot, remedy.because(error));
             }
             (None, None, Ok(()))
-                if head.high_watermark < head.last_stable_offset.max(0)
-                    || head.log_start_offset > ask.offset =>
+                if head.high_watermark < 0 || head.log_start_offset > ask.offset =>
             {
                 router.retry(&slot, "the source answers with offsets that contradict each other");
             }
@@ -294,8 +303,9 @@ pub(super) fn lost_tail(log: &Log, epoch: Option<i32>, source_end: i64) -> Failu
 }
 
 /// Checks the fields that the CRC does not cover against the rest of the answer.
-fn check_header(current: &Current, header: &Header) -> Result<(), BatchError> {
-    if header.last_offset >= current.head.high_watermark {
+fn check_header(current: &Current, header: &Header, expected: i64) -> Result<(), BatchError> {
+    // Records can be newer than the answer's high watermark, but no gap can.
+    if header.last_offset >= current.head.high_watermark && header.base_offset > expected {
         Err(BatchError::Invalid("base offset"))
     } else if current.ask.leader_epoch >= 0 && header.leader_epoch > current.ask.leader_epoch {
         Err(BatchError::Invalid("leader epoch"))

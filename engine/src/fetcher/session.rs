@@ -29,7 +29,7 @@ struct Entry {
 }
 
 /// The session's part of a Fetch request.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Changes {
     pub(super) id: i32,
     pub(super) epoch: i32,

@@ -22,6 +22,8 @@ pub(super) struct Checkpoint {
     pub(super) topic_id: String,
     /// How many sealed segments the log needs, so that a missing one is not taken for a gap.
     pub(super) sealed_count: usize,
+    /// How many of them have a transaction index, without which aborted records would show.
+    pub(super) aborted_count: usize,
     pub(super) summary: Summary,
 }
 

@@ -45,6 +45,34 @@ pub(super) struct Appended {
     pub(super) at_ms: i64,
 }
 
+/// What tells a batch from another at the same offsets, whatever mirroring has rewritten.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Fingerprint {
+    pub last_offset: i64,
+    pub size: usize,
+    base_offset: i64,
+    record_count: i32,
+    max_timestamp: i64,
+}
+
+impl Fingerprint {
+    fn of(header: &Header) -> Self {
+        let Header { base_offset, last_offset, size, record_count, max_timestamp, .. } = *header;
+        Self { last_offset, size, base_offset, record_count, max_timestamp }
+    }
+
+    /// Whether `found`, the first batch from this one's last offset on, shows that the log is another.
+    /// Compaction can remove a batch or some of its records, but keeps its offsets.
+    pub fn is_contradicted_by(&self, found: &Header) -> bool {
+        let same_offsets =
+            (found.base_offset, found.last_offset) == (self.base_offset, self.last_offset);
+        let same_records =
+            found.record_count != self.record_count || found.max_timestamp == self.max_timestamp;
+        found.base_offset <= self.last_offset && !(same_offsets && same_records)
+    }
+}
+
 /// The segment that is appended to.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -102,6 +130,7 @@ pub(super) struct Summary {
     pub(super) open_transactions: OpenTransactions,
     /// Where the batches start that end the log and are all data of open transactions.
     pub(super) unfinished_from: Option<i64>,
+    pub(super) last_batch: Option<Fingerprint>,
     /// Whether the log has ever had a transaction marker.
     pub(super) has_markers: bool,
     /// Whether this node's producers append to it, and not a mirror.
@@ -154,6 +183,7 @@ impl Summary {
             self.source_epochs.assign(epoch, header.base_offset);
         }
         self.active.add(header);
+        self.last_batch = Some(Fingerprint::of(header));
         self.has_markers |= batch.outcome.is_some();
         self.unfinished_from = transactions::is_data(header)
             .then(|| self.unfinished_from.unwrap_or(header.base_offset));
@@ -266,6 +296,12 @@ impl Contents {
             summary.source_epochs.forget_before(offset);
             self.changed();
         }
+    }
+
+    /// How many sealed segments are not wholly hidden, and how many of those have aborted transactions.
+    pub(super) fn needed_counts(&self) -> (usize, usize) {
+        let needed = self.sealed_from(self.summary.start_offset);
+        (needed.len(), needed.iter().filter(|sealed| sealed.has_aborted).count())
     }
 
     /// The base offset and size of every segment, hidden ones included.

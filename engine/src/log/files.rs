@@ -29,14 +29,14 @@ pub(super) fn list_segments(directory: &Path) -> Result<BTreeMap<i64, Listed>, L
     let mut segments = BTreeMap::<_, Listed>::new();
     for entry in fs::read_dir(directory).context("list", directory)? {
         let entry = entry.context("list", directory)?;
-        match entry.file_name().to_str().and_then(parse_segment_file) {
-            Some((base, LOG)) => {
-                segments.entry(base).or_default().size =
-                    entry.metadata().context("list", directory)?.len() as usize
-            }
-            Some((base, ABORTED)) => segments.entry(base).or_default().has_aborted = true,
-            _ => {}
-        }
+        let name = entry.file_name();
+        let Some((base, extension @ (LOG | ABORTED))) = name.to_str().and_then(parse_segment_file)
+        else {
+            continue;
+        };
+        let (size, listed) =
+            (entry.metadata().context("list", directory)?.len(), segments.entry(base).or_default());
+        if extension == LOG { listed.size = size as usize } else { listed.has_aborted = size > 0 }
     }
     Ok(segments)
 }

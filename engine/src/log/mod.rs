@@ -137,6 +137,12 @@ impl Log {
         summary.positioned.then_some((summary.end_offset, epoch))
     }
 
+    /// The batch that ends the log, if that is known.
+    pub fn last_batch(&self) -> Option<contents::Fingerprint> {
+        let summary = &self.contents().summary;
+        summary.last_batch.filter(|last| last.last_offset + 1 == summary.end_offset)
+    }
+
     /// Where in its file the next batch goes, unless a reader is likely to want it from memory.
     pub fn unread_tip(&self) -> Option<usize> {
         (self.wanted_from.load(Ordering::Relaxed) == usize::MAX)

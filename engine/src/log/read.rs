@@ -52,6 +52,8 @@ pub struct Read {
     /// The offset that follows `records`.
     pub next_offset: i64,
     pub aborted: Vec<Aborted>,
+    /// Whether a size limit or the end of a segment has kept records back.
+    pub has_more: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -155,14 +157,15 @@ impl Log {
         let start = window.position;
         while let Some(header) = window.header(request.max_bytes + HEADER_SIZE)? {
             let too_large = window.position - start + header.size > request.max_bytes;
-            if header.base_offset >= limit
-                || (too_large && !(request.at_least_one && window.position == start))
+            read.has_more = header.base_offset < limit;
+            if !read.has_more || (too_large && !(request.at_least_one && window.position == start))
             {
                 break;
             }
             window.make_ready(header.size, request.max_bytes + HEADER_SIZE)?;
             window.position += header.size;
             read.next_offset = header.next_offset();
+            read.has_more = read.next_offset < limit;
         }
         if request.committed && window.position > start {
             read.aborted = self.aborted_between(request.offset, read.next_offset, pace)?;

@@ -51,8 +51,11 @@ impl Log {
         }
         contents.sealed = find_sealed(&directory, &checkpoint)?;
         contents.summary = checkpoint.summary;
-        if contents.sealed_from(contents.summary.start_offset).len() != checkpoint.sealed_count {
-            return Err(LogError::damaged(&directory, "one of its segments is missing"));
+        if contents.needed_counts() != (checkpoint.sealed_count, checkpoint.aborted_count) {
+            return Err(LogError::damaged(
+                &directory,
+                "one of its segments or transaction indexes is missing",
+            ));
         }
 
         let active = &contents.summary.active;
@@ -60,7 +63,11 @@ impl Log {
         active.trim_indexes(&directory)?;
         let path = files::segment_file(&directory, base, files::LOG);
         // What is erased must stay erased, or a later crash could join it to newer batches.
-        if replay(&path, &mut contents.summary)? || checkpoint.sequence == 0 {
+        // The checkpoint that names a new segment may be only in the page cache, and must not stay so.
+        if replay(&path, &mut contents.summary)?
+            || checkpoint.sequence == 0
+            || (synced_size == 0 && base > 0)
+        {
             contents.require_checkpoint();
         }
         let file =

@@ -114,11 +114,13 @@ impl<'a> Job<'a> {
         if thoroughness == Thoroughness::Complete {
             contents.summary.active.index_latest();
         }
+        let (sealed_count, aborted_count) = contents.needed_counts();
         let checkpoint = Checkpoint {
             sequence: durable.sequence + 1,
             topic_id: log.topic_id.to_string(),
 
-            sealed_count: contents.sealed_from(contents.summary.start_offset).len(),
+            sealed_count,
+            aborted_count,
             summary: contents.summary.clone(),
         };
         let (revision, outcome) = (contents.revision, contents.check_writes());

@@ -188,7 +188,7 @@ fn missing_files_are_named_and_nothing_is_deleted() {
     let rig = Rig::new(1024);
     (0..3).for_each(|batch| rig.append(&[plain(batch * 9, 9)]));
     fs::remove_file(rig.file("00000000000000000009.log")).unwrap();
-    assert!(rig.open_error().contains("segments is missing"));
+    assert!(rig.open_error().contains("one of its segments"));
     ["kmirror-checkpoint.0", "kmirror-checkpoint.1"]
         .iter()
         .for_each(|name| fs::write(rig.file(name), "x").unwrap());

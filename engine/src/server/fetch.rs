@@ -39,7 +39,7 @@ pub(super) struct Reader {
 struct Pass {
     response: FetchResponse,
     bytes: usize,
-    /// Whether the client has something to act on other than records.
+    /// Whether waiting is of no use: there is an error, or more than fits in the answer.
     urgent: bool,
 }
 
@@ -123,7 +123,10 @@ impl Reader {
                 };
                 let must_watch = (pass.bytes as i64) < request.min_bytes.into();
                 let data = match self.read(topic, asked, read, must_watch, pace) {
-                    Ok(data) => data,
+                    Ok((data, has_more)) => {
+                        pass.urgent |= has_more;
+                        data
+                    }
                     Err(Miss::Cold) => return None,
                     Err(Miss::Code(_)) if topic.is_none() && version >= FETCH_TOPIC_IDS => {
                         refusal(ResponseError::UnknownTopicId)
@@ -142,6 +145,7 @@ impl Reader {
         Some(pass)
     }
 
+    /// Also returns whether the partition has more than was read.
     fn read(
         &mut self,
         topic: Option<&Arc<Topic>>,
@@ -149,7 +153,7 @@ impl Reader {
         request: ReadRequest,
         must_watch: bool,
         pace: Pace,
-    ) -> Result<PartitionData, Miss> {
+    ) -> Result<(PartitionData, bool), Miss> {
         let log =
             find_log(topic, asked.partition, asked.current_leader_epoch).map_err(Miss::Code)?;
         // Watching comes before reading, so that no append can fall between the two.
@@ -163,7 +167,7 @@ impl Reader {
             if end.epoch < asked.last_fetched_epoch || end.end_offset < request.offset {
                 let diverging =
                     EpochEndOffset::default().with_epoch(end.epoch).with_end_offset(end.end_offset);
-                return Ok(offsets(bounds).with_diverging_epoch(diverging));
+                return Ok((offsets(bounds).with_diverging_epoch(diverging), false));
             }
         }
         let (cursor, used) =
@@ -184,9 +188,9 @@ impl Reader {
                 .with_producer_id(aborted.producer_id.into())
                 .with_first_offset(aborted.first_offset)
         });
-        Ok(offsets(read.bounds)
-            .with_aborted_transactions(request.committed.then(|| aborted.collect()))
-            .with_records(Some(read.records)))
+        let data = offsets(read.bounds)
+            .with_aborted_transactions(request.committed.then(|| aborted.collect()));
+        Ok((data.with_records(Some(read.records)), read.has_more))
     }
 }
 
