@@ -82,11 +82,8 @@ fn headline(outcome: &Outcome, action: Action, mirror: Option<&str>) -> String {
         return format!("{verb} no partition {place}.");
     }
     let share = if done.len() < rows.len() { format!("{} of ", done.len()) } else { String::new() };
-    let topics: BTreeSet<_> = rows.iter().map(|row| &row.topic).collect();
-    let topics = match topics.first() {
-        Some(only) if topics.len() == 1 => format!("topic {only}"),
-        _ => count(topics.len(), "topic"),
-    };
+    let topics = Vec::from_iter(rows.iter().map(|row| row.topic.clone()).collect::<BTreeSet<_>>());
+    let topics = format!("{} ({})", count(topics.len(), "topic"), wording::names(&topics));
     let mut states = BTreeMap::<_, usize>::new();
     done.iter().for_each(|row| *states.entry(row.state.to_string()).or_default() += 1);
     let states: Vec<_> = states.iter().map(|(state, count)| format!("{count} {state}")).collect();
@@ -129,7 +126,7 @@ fn known_lag(rows: &[PartitionOutcome], action: Action) -> String {
     let mut line = format!("Known lag: {}", count(total, "offset"));
     let ages: Option<Vec<_>> = known.iter().map(|row| row.last_contact_age_ms).collect();
     if let Some(oldest) = ages.and_then(|ages| ages.into_iter().max()) {
-        line += &format!(" as of {} ago", wording::seconds(oldest));
+        line += &format!(" as of {} before the failover", wording::seconds(oldest));
     }
     if known.len() < rows.len() {
         line += &format!(", and unknown for {}", count(rows.len() - known.len(), "partition"));

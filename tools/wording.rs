@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// A remark names this many of the partitions that it is about.
+/// A line names this many of the topics or partitions that it is about.
 const NAMED_MAX: usize = 3;
 /// A list shows this many of its items.
 const LISTED_MAX: usize = 10;
@@ -13,8 +13,17 @@ pub fn count(number: impl ToString, noun: &str) -> String {
     format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
 }
 
+/// Rounded up, so that nothing looks younger than it is.
 pub fn seconds(ms: u64) -> String {
-    format!("{:.1} s", ms as f64 / 1000.0)
+    format!("{:.1} s", ms.div_ceil(100) as f64 / 10.0)
+}
+
+/// "a, b, c and 7 more".
+pub fn names(names: &[String]) -> String {
+    match names.split_at(names.len().min(NAMED_MAX)) {
+        (all, []) => all.join(", "),
+        (named, rest) => format!("{} and {} more", named.join(", "), rest.len()),
+    }
 }
 
 /// The first few `items`, and a line that stands for the rest.
@@ -39,14 +48,9 @@ pub fn remarks<'a>(all: impl Iterator<Item = (&'a str, String, Option<String>)>)
         let mut texts = Vec::from_iter(texts);
         // What concerns the whole mirror comes first, and then what concerns most partitions.
         texts.sort_by_key(|(_, names)| (!names.is_empty(), std::cmp::Reverse(names.len())));
-        list(&texts, |(text, names)| match names.len() {
-            0 => format!("{kind}: {text}"),
-            1..=NAMED_MAX => format!("{kind} ({}): {text}", names.join(", ")),
-            count => format!(
-                "{kind} ({} and {} more): {text}",
-                names[..NAMED_MAX].join(", "),
-                count - NAMED_MAX
-            ),
+        list(&texts, |(text, about)| match about.is_empty() {
+            true => format!("{kind}: {text}"),
+            false => format!("{kind} ({}): {text}", names(about)),
         })
     });
     lines.collect()
