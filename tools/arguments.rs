@@ -16,6 +16,8 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Mirror, verify and fail over between two nodes in this process; it needs nothing installed
+    Demo,
     /// Run a node until SIGTERM or Ctrl-C
     Run(Run),
     /// Create a mirror of a source cluster, with no topics yet
@@ -100,7 +102,7 @@ pub struct Change {
 #[derive(Args)]
 pub struct Subject {
     /// The mirror's name
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", display_order = 0)]
     pub mirror: String,
     #[command(flatten)]
     pub change: Change,
@@ -118,7 +120,7 @@ pub struct Create {
 #[derive(Args)]
 #[command(group = ArgGroup::new("keys").args(["set", "delete"]).multiple(true).required(true))]
 pub struct Alter {
-    /// The mirror's name; without one, the keys are the node's own
+    /// The mirror's name
     #[arg(long, value_name = "NAME")]
     pub mirror: Option<String>,
     /// Set a key; may be repeated
@@ -182,7 +184,7 @@ pub struct Cutover {
 
 #[derive(Args)]
 pub struct Failover {
-    /// Which group offsets to commit [default: the newest that are not ahead of the copy]
+    /// Which group offsets to commit; it has no effect while groups are not mirrored
     #[arg(long, value_name = "WHICH")]
     pub offsets: Option<Offsets>,
     #[command(flatten)]

@@ -1,6 +1,7 @@
 //! The `kmirror` command.
 
 mod arguments;
+mod demo;
 mod describe;
 mod dump_log;
 mod mirrors;
@@ -17,6 +18,7 @@ use clap::Parser;
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
+        Command::Demo => demo::demo(),
         Command::Run(arguments) => run::run(arguments),
         Command::Create(arguments) => mirrors::create(arguments),
         Command::Alter(arguments) => mirrors::alter(arguments),

@@ -1,0 +1,175 @@
+//! `kmirror demo`: a mirror's life in one process. Each step checks its claim before it makes it.
+
+mod site;
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use kafka_protocol::ResponseError;
+use kmirror_engine::admin::{
+    AddTopicsToMirror, CreateMirror, DescribeMirrors, RemoveTopicsFromMirror,
+};
+use kmirror_engine::{AdminClient, PartitionState, StartFrom};
+use site::{Entry, Site, TOPIC};
+use tokio::signal::unix::{SignalKind, signal};
+
+const MIRROR: &str = "demo";
+const PARTITIONS: usize = 3;
+/// How many records one round of writing gives each partition.
+const ROUND_RECORDS: usize = 500;
+/// Far more than the story takes, even on a slow disk.
+const PATIENCE: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+pub fn demo() -> anyhow::Result<()> {
+    crate::block_on(async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        // However the story ends, dropping it stops its nodes and removes their files.
+        tokio::select! {
+            told = tokio::time::timeout(PATIENCE, story()) => told.context("the demo is stuck")?,
+            _ = terminate.recv() => bail!("the demo was stopped"),
+            _ = interrupt.recv() => bail!("the demo was stopped"),
+        }
+    })
+}
+
+async fn story() -> anyhow::Result<()> {
+    let (mut source, mut copy) = (Site::start().await?, Site::start().await?);
+    say(format!("Started a source on {} and a second node on {}.", source.address, copy.address))?;
+    let mut writer = Writer::default();
+
+    source.create_topic(PARTITIONS).await?;
+    let count = writer.write_round(&mut source).await?;
+    say(format!("Wrote {count} records to the {PARTITIONS} partitions of {TOPIC} on the source."))?;
+
+    start_mirror(&source, &mut copy).await?;
+    let count = writer.write_round(&mut source).await?;
+    wait_for_copy(&mut copy, &writer).await?;
+    say(format!("Mirrored them, and {count} more that were written meanwhile."))?;
+
+    writer.verify(&mut source).await.context("the source differs from what was written")?;
+    let count = writer.verify(&mut copy).await.context("the copy differs from the source")?;
+    say(format!(
+        "Compared all {count} record by record: same offsets, timestamps, keys and values."
+    ))?;
+
+    let reason = expect_refusal(&mut copy).await?;
+    say(format!("The copy refused a write: {reason}"))?;
+
+    let address = source.address.clone();
+    source.stop()?;
+    ensure!(AdminClient::connect(&address).await.is_err(), "the source still answers");
+    say("Stopped the source.".into())?;
+
+    let took = fail_over(&mut copy, &writer).await?;
+    say(format!("Failed over in {} ms, with nothing lost.", took.as_millis()))?;
+
+    let count = writer.write_round(&mut copy).await?;
+    say(format!("Wrote {count} records to the second node; the offsets go on where they ended."))?;
+
+    let count = writer.verify(&mut copy).await.context("the log differs from what was written")?;
+    copy.stop()?;
+    say(format!("Read back all {count} from it, stopped it and removed the files."))
+}
+
+fn say(line: String) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", crate::output::printable(&line))?)
+}
+
+/// An application that remembers each record that was acknowledged to it.
+#[derive(Default)]
+struct Writer {
+    partitions: [Vec<Entry>; PARTITIONS],
+}
+
+impl Writer {
+    /// Writes a batch to each partition, and returns how many records that is.
+    async fn write_round(&mut self, site: &mut Site) -> anyhow::Result<usize> {
+        for (partition, written) in (0..).zip(&mut self.partitions) {
+            let end = written.len() as i64;
+            let batch: Vec<_> =
+                (end..).take(ROUND_RECORDS).map(|at| order(partition, at)).collect();
+            let answer = site.produce(partition, &batch).await?;
+            site::check(answer.error_code, answer.error_message).context("a write failed")?;
+            ensure!(answer.base_offset == end, "a write went to {}, not {end}", answer.base_offset);
+            written.extend(batch);
+        }
+        Ok(PARTITIONS * ROUND_RECORDS)
+    }
+
+    /// Checks that `site` has these records and no others, and returns how many that is.
+    async fn verify(&self, site: &mut Site) -> anyhow::Result<usize> {
+        for (partition, written) in (0..).zip(&self.partitions) {
+            let read = site.read(partition).await?;
+            let end = read.len().max(written.len());
+            if let Some(at) = (0..end).find(|&at| read.get(at) != written.get(at)) {
+                bail!("{TOPIC}-{partition} has {:?}, not {:?}", read.get(at), written.get(at));
+            }
+        }
+        Ok(self.partitions.iter().map(Vec::len).sum())
+    }
+
+    /// Whether `offsets` has, for each partition in order, the one after its last record.
+    fn ends_at(&self, offsets: impl Iterator<Item = Option<i64>>) -> bool {
+        offsets.eq(self.partitions.iter().map(|written| Some(written.len() as i64)))
+    }
+}
+
+fn order(partition: i32, offset: i64) -> Entry {
+    Entry {
+        offset,
+        timestamp: jiff::Timestamp::now().as_millisecond(),
+        key: Some(format!("customer-{}", offset % 100).into()),
+        value: Some(format!("order {partition}-{offset}").into()),
+    }
+}
+
+async fn start_mirror(source: &Site, copy: &mut Site) -> anyhow::Result<()> {
+    let config = [("bootstrap.servers", source.address.to_string())].into_iter().collect();
+    copy.client.call(&CreateMirror { mirror: MIRROR.into(), config, dry_run: false }).await?;
+    let add = AddTopicsToMirror {
+        mirror: MIRROR.into(),
+        topics: TOPIC.parse().map_err(anyhow::Error::msg)?,
+        exclude: None,
+        from: StartFrom::Earliest,
+        truncate: false,
+        dry_run: false,
+    };
+    copy.client.call(&add).await?;
+    Ok(())
+}
+
+async fn wait_for_copy(copy: &mut Site, writer: &Writer) -> anyhow::Result<()> {
+    loop {
+        let rows = copy.client.call(&DescribeMirrors::default()).await?;
+        if let Some(row) = rows.iter().find(|row| row.state == PartitionState::Failed) {
+            bail!("the mirror has failed: {}", row.error_message.as_deref().unwrap_or_default());
+        } else if writer.ends_at(rows.iter().map(|row| row.destination_offset)) {
+            return Ok(());
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// Tries a write, and returns the reason that the node gives for refusing it.
+async fn expect_refusal(copy: &mut Site) -> anyhow::Result<String> {
+    let answer = copy.produce(0, &[order(0, 0)]).await?;
+    let code = answer.error_code;
+    ensure!(code == ResponseError::PolicyViolation.code(), "the copy answered a write with {code}");
+    Ok(answer.error_message.context("the refusal has no reason")?.to_string())
+}
+
+/// Returns how long it took.
+async fn fail_over(copy: &mut Site, writer: &Writer) -> anyhow::Result<Duration> {
+    let started = Instant::now();
+    let call = RemoveTopicsFromMirror { mirror: MIRROR.into(), ..Default::default() };
+    let rows = copy.client.call(&call).await?.partitions;
+    ensure!(
+        rows.iter().all(|row| row.state == PartitionState::Stopped)
+            && writer.ends_at(rows.iter().map(|row| row.last_mirrored_offset)),
+        "the failover is incomplete: {rows:?}"
+    );
+    Ok(started.elapsed())
+}
