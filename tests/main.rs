@@ -1,6 +1,7 @@
 //! The `kmirror` binary against stock Kafka and stock clients. See docs/testing.md.
 
 mod bad_sources;
+mod commands;
 mod crashes;
 mod discovery;
 mod disk;
