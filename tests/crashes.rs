@@ -8,6 +8,7 @@ use kmirror_harness::{
     Action, PATIENCE, Proxy, assert_mirrored, assert_same_batches, read_batches,
 };
 
+use crate::checks::assert_read_only;
 use crate::fixtures::{mirror, source_with};
 
 /// A Fetch response above this size carries records.
@@ -118,7 +119,10 @@ fn a_deleted_partition_directory_is_copied_again_from_the_start() {
     assert_mirrored(&source, &node, "wiped");
     node.stop();
 
-    fs::remove_dir_all(node.partition_dir("wiped", 1)).unwrap();
+    fs::remove_dir_all(node.partition_dir("wiped", 0)).unwrap();
     node.start();
+    assert_read_only(&node, "wiped");
     assert_mirrored(&source, &node, "wiped");
+    let report = node.change("failover --mirror default --all");
+    assert_eq!(report.of("wiped", 0).last_mirrored_offset, Some(100));
 }

@@ -1,14 +1,9 @@
 //! Which topics are copied, and what happens when the source is not the one it was.
 
-use std::collections::BTreeSet;
-
 use kmirror_harness::{Cluster, Isolation, Node, Proxy, Release, assert_mirrored};
 
+use crate::checks::mirrored_topics;
 use crate::fixtures::{self, BINARY, mirror, numbered, source_with};
-
-fn mirrored_topics(node: &Node) -> BTreeSet<String> {
-    node.describe().into_iter().filter_map(|status| status.topic).collect()
-}
 
 /// Asserts that partition 0 of `topic` fails with a reason and keeps the value `original`.
 fn assert_fails_with_data_kept(node: &Node, topic: &str) -> String {
@@ -47,7 +42,7 @@ fn new_topics_and_partitions_are_copied_from_their_first_record() {
         source.fill(topic, 30, 10);
         assert_mirrored(&source, &node, topic);
     }
-    assert_eq!(Vec::from_iter(mirrored_topics(&node)), ["found-1", "found-2"]);
+    assert_eq!(mirrored_topics(&node), ["found-1", "found-2"]);
 }
 
 #[test]
@@ -56,15 +51,7 @@ fn a_recreated_topic_fails_and_keeps_its_data() {
     source.producer(&[]).send("recreated", 0, ["original"]);
     let mut node = mirror(kafka.address(), "recreated").start();
     assert_mirrored(&source, &node, "recreated");
-    node.stop();
-
-    source.delete_topic("recreated");
-    source.create_topic("recreated", 1, &[]);
-    // Batches that line up with the copy's end, so that only the topic ID tells.
-    let producer = source.producer(&[]);
-    producer.send("recreated", 0, numbered(1));
-    producer.send("recreated", 0, numbered(5));
-    node.start();
+    fixtures::fail_by_recreating(&source, &mut node, "recreated");
     assert_fails_with_data_kept(&node, "recreated");
 }
 

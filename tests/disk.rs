@@ -2,22 +2,34 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::path::PathBuf;
 
-use kmirror_harness::{Isolation, assert_mirrored};
+use kmirror_harness::{Isolation, Node, RawBatch, Wire, assert_mirrored, wait_for, wait_for_copy};
 
-use crate::fixtures::{mirror, source_with};
+use crate::checks::{committed_values, write_once};
+use crate::fixtures::{self, blank_node, mirror, source_with};
+
+const DISK_MEBIBYTES: u64 = 128;
+
+/// Takes all the space that is left, and returns the file that has it.
+fn fill_disk(node: &Node) -> PathBuf {
+    let ballast = node.disk().join("ballast");
+    let error = fs::write(&ballast, vec![0; (DISK_MEBIBYTES as usize) << 20]).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::StorageFull);
+    ballast
+}
 
 #[test]
 fn a_full_disk_holds_the_copy_and_clears_by_itself() {
     let (kafka, source) = source_with("full", 1);
     source.fill("full", 100, 10_000);
-    let mut node =
-        mirror(kafka.address(), "full").set("log.segment.bytes", "4000000").small_disk(128).start();
+    let mut node = mirror(kafka.address(), "full")
+        .set("log.segment.bytes", "4000000")
+        .small_disk(DISK_MEBIBYTES)
+        .start();
     assert_mirrored(&source, &node, "full");
 
-    let ballast = node.disk().join("ballast");
-    let error = fs::write(&ballast, vec![0; 128 << 20]).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::StorageFull);
+    let ballast = fill_disk(&node);
     source.fill("full", 1500, 10_000);
     let status = node.wait_for_status("full", 0, |status| status.error_has("disk is full"));
     assert!(status.is("MIRRORING") && status.lag != Some(0), "{status:?}");
@@ -30,4 +42,61 @@ fn a_full_disk_holds_the_copy_and_clears_by_itself() {
     assert_mirrored(&source, &node, "full");
     node.wait_for_status("full", 0, |status| status.error_message.is_none());
     node.stop();
+}
+
+#[test]
+fn a_failover_on_a_full_disk_still_cuts_saves_and_aborts() {
+    let (kafka, source) = source_with("cramped", 2);
+    let _open = fixtures::write_unfinished(&source, "cramped");
+    source.create_topic("cramped-bulk", 1, &[]);
+    let node = mirror(kafka.address(), "cramped.*").small_disk(DISK_MEBIBYTES).start();
+    node.wait_for_offset("cramped", 0, 9);
+    let ballast = fill_disk(&node);
+    source.fill("cramped-bulk", 1500, 10_000);
+    node.wait_for_status("cramped-bulk", 0, |status| status.error_has("disk is full"));
+
+    let report = node.change("failover --mirror default --all");
+    assert!(report.partitions.iter().all(|entry| entry.state == "STOPPED"), "{report:#?}");
+    assert_eq!(report.of("cramped", 0).aborted_transactions.len(), 2);
+    assert_eq!(node.client().end_offset("cramped", 0, Isolation::Committed), 8);
+
+    fs::remove_file(ballast).unwrap();
+    assert_eq!(node.client().producer(&[]).send("cramped", 0, ["local"]), [8]);
+    assert_eq!(committed_values(&node, "cramped"), ["committed", "plain", "local"]);
+    // The node has seen records that it could not store.
+    assert_ne!(report.of("cramped-bulk", 0).known_lag, Some(0));
+}
+
+#[test]
+fn a_write_that_does_not_fit_is_refused_and_leaves_no_trace() {
+    let node = blank_node().small_disk(DISK_MEBIBYTES).start();
+    node.client().create_topic("orders", 1, &[]);
+    let ballast = fill_disk(&node);
+    let batch = RawBatch::of(&[&"x".repeat(900_000)]).encode();
+    let mut wire = Wire::connect(node.address());
+    let answers = (0..DISK_MEBIBYTES * 2).map(|_| wire.produce("orders", 0, &batch));
+    let acknowledged = answers.take_while(|answer| answer.error_code == 0).count();
+    assert!(acknowledged < DISK_MEBIBYTES as usize);
+
+    fs::remove_file(ballast).unwrap();
+    let offset = wait_for("room", || write_once(&node, "orders", "fits"), Result::is_ok);
+    assert_eq!(offset, Ok(acknowledged as i64));
+    assert_eq!(committed_values(&node, "orders").len(), acknowledged + 1);
+}
+
+#[test]
+fn segments_that_the_source_has_deleted_give_way_when_the_disk_is_full() {
+    let (kafka, source) = source_with("reclaimed", 1);
+    source.fill("reclaimed", 2000, 10_000);
+    let node = mirror(kafka.address(), "reclaimed")
+        .set("log.segment.bytes", "2000000")
+        .small_disk(DISK_MEBIBYTES)
+        .start();
+    wait_for_copy(&source, &node, "reclaimed");
+    source.delete_records("reclaimed", 0, 2000);
+    wait_for_copy(&source, &node, "reclaimed");
+
+    fill_disk(&node);
+    source.fill("reclaimed", 500, 10_000);
+    assert_mirrored(&source, &node, "reclaimed");
 }

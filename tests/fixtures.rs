@@ -1,9 +1,8 @@
 //! The binary under test, and source topics that several tests need.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use kmirror_harness::{
-    Client, Cluster, Isolation, NewRecord, Node, NodeBuilder, Release, SharedCluster, wait_for,
+    Client, Cluster, Isolation, NewRecord, Node, NodeBuilder, Producer, Release, SharedCluster,
+    assert_mirrored, now_ms, wait_for,
 };
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_kmirror");
@@ -11,9 +10,43 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_kmirror");
 /// In the order of their numbers in a batch's attributes.
 pub const CODECS: [&str; 5] = ["none", "gzip", "snappy", "lz4", "zstd"];
 
-/// A node that mirrors `pattern` from `address`. Two shards make every host test the same thing.
+/// Two shards make every host test the same thing.
+fn node() -> NodeBuilder {
+    Node::builder(BINARY).set("mirror.shards", "2")
+}
+
+/// A node that mirrors `pattern` from `address`, in the mirror `default`.
 pub fn mirror(address: &str, pattern: &str) -> NodeBuilder {
-    Node::builder(BINARY).mirror(address, pattern).set("mirror.shards", "2")
+    node().mirror(address, pattern)
+}
+
+/// A node without mirrors or topics, which is quick to notice changes on a source.
+pub fn blank_node() -> NodeBuilder {
+    node().set("mirror.metadata.refresh.interval.ms", "200")
+}
+
+/// A node and a client of it, with a new empty topic that takes writes.
+pub fn node_with(topic: &str, partitions: usize) -> (Node, Client) {
+    let node = blank_node().start();
+    let client = node.client();
+    client.create_topic(topic, partitions, &[]);
+    (node, client)
+}
+
+/// Gives `node` a new mirror of the topics at `address` that match `pattern`.
+#[track_caller]
+pub fn attach(node: &Node, name: &str, address: &str, pattern: &str) {
+    node.create_mirror(name, address);
+    node.change(&format!("add --mirror {name} --topic {pattern}"));
+}
+
+/// A node that has copied a topic of one partition and ten records.
+pub fn small_copy(topic: &str) -> (SharedCluster, Client, Node) {
+    let (kafka, source) = source_with(topic, 1);
+    source.fill(topic, 10, 10);
+    let node = blank_node().mirror(kafka.address(), topic).start();
+    assert_mirrored(&source, &node, topic);
+    (kafka, source, node)
 }
 
 /// The shared broker and a client of it, with a new empty topic.
@@ -67,7 +100,7 @@ pub fn write_append_time(source: &Client, topic: &str) {
 /// A cleaned log: batch 0..=2 has lost its last record, batch 3 is empty and batch 4 is gone.
 pub fn write_compacted(source: &Client, topic: &str) {
     source.create_topic(topic, 1, &[("segment.ms", "5000"), ("min.cleanable.dirty.ratio", "0")]);
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as i64;
+    let now = now_ms();
     let keyed = |key: &str| NewRecord::value("value").key(key).at(now - 10_000);
     // The cleaner keeps the last batch of an idempotent producer, even with no record left in it.
     source.producer(&[]).send(topic, 0, ["a", "b", "c"].map(keyed));
@@ -114,4 +147,40 @@ pub fn write_transactions(source: &Client, topic: &str) {
             if index == round { producer.abort() } else { producer.commit() }
         }
     }
+}
+
+/// Nine offsets in partition 0. The transactions that start at 2 and at 8 are left open, and their
+/// producers are returned.
+///
+/// A failover keeps 0..7, since 7 and 8 are all that belongs only to open transactions.
+pub fn write_unfinished(source: &Client, topic: &str) -> [Producer; 2] {
+    let [first, second, third] =
+        [0, 1, 2].map(|n| source.transactional_producer(&format!("{topic}-{n}")));
+    first.send(topic, 0, ["committed"]);
+    second.send(topic, 0, ["aborted"]);
+    third.send(topic, 0, ["unfinished", "unfinished"]);
+    source.producer(&[]).send(topic, 0, ["plain"]);
+    first.commit();
+    second.abort();
+    wait_for(
+        "the markers",
+        || source.end_offset(topic, 0, Isolation::Uncommitted),
+        |&end| end == 7,
+    );
+    third.send(topic, 0, ["unfinished"]);
+    first.send(topic, 0, ["just begun"]);
+    [third, first]
+}
+
+/// Replaces a topic of one partition while `node` is down, and waits until its copy has failed.
+pub fn fail_by_recreating(source: &Client, node: &mut Node, topic: &str) {
+    node.stop();
+    source.delete_topic(topic);
+    source.create_topic(topic, 1, &[]);
+    // Batches that line up with the end of a copy of one record, so that only the topic ID tells.
+    let producer = source.producer(&[]);
+    producer.send(topic, 0, numbered(1));
+    producer.send(topic, 0, numbered(5));
+    node.start();
+    node.wait_for_state(topic, 0, "FAILED");
 }

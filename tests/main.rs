@@ -1,18 +1,29 @@
 //! The `kmirror` binary against stock Kafka and stock clients. See docs/testing.md.
 
 mod bad_sources;
+mod checks;
 mod commands;
 mod crashes;
 mod discovery;
 mod disk;
+mod failback;
+mod failover;
+mod failures;
 mod fidelity;
 mod fixtures;
+mod interruptions;
 mod leaders;
 mod log_start;
+mod mirrors;
 mod old_sources;
 mod pace;
+mod promote;
 mod quotas;
+mod refusals;
 mod serving;
 mod startup;
+mod topologies;
 mod transactions;
+mod validation;
 mod wire_faults;
+mod writing;

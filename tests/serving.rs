@@ -9,23 +9,14 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::{ApiKey, FetchRequest, FetchResponse, TopicName};
 use kmirror_harness::{
-    Client, Cluster, Isolation, NewRecord, Node, OffsetSpec, PATIENCE, Release, SharedCluster,
-    Tool, Wire, assert_mirrored, kcat, run_briefly,
+    Cluster, Isolation, NewRecord, Node, OffsetSpec, PATIENCE, Release, Tool, Wire,
+    assert_mirrored, kcat, run_briefly,
 };
 
-use crate::fixtures::{self, CODECS, mirror, source_with};
+use crate::fixtures::{self, CODECS, mirror, small_copy, source_with};
 
 /// The last version that names topics rather than giving their IDs.
 const FETCH_VERSION: i16 = 12;
-
-/// A node that has copied a topic of one partition and ten records.
-fn small_copy(topic: &str) -> (SharedCluster, Client, Node) {
-    let (kafka, source) = source_with(topic, 1);
-    source.fill(topic, 10, 10);
-    let node = mirror(kafka.address(), topic).start();
-    assert_mirrored(&source, &node, topic);
-    (kafka, source, node)
-}
 
 fn fetch(topic: &'static str, offset: i64, max_wait: Duration) -> FetchRequest {
     let partition =

@@ -64,7 +64,7 @@ fn a_response_full_of_garbage_is_fetched_again() {
 }
 
 #[test]
-fn a_batch_that_stays_corrupt_fails_only_its_own_partition() {
+fn a_batch_that_stays_corrupt_fails_only_its_own_partition_until_recover() {
     let (kafka, source) = source_with("corrupt", 2);
     let producer = source.producer(&[]);
     let proxy = Proxy::start(&kafka);
@@ -82,4 +82,8 @@ fn a_batch_that_stays_corrupt_fails_only_its_own_partition() {
     assert_eq!(node.client().read("corrupt", 0, Isolation::Uncommitted).values(), ["sound"]);
     producer.send("corrupt", 1, ["unharmed"]);
     assert!(node.wait_for_offset("corrupt", 1, 1).is("MIRRORING"));
+
+    proxy.heal();
+    assert!(node.change("recover --mirror default").of("corrupt", 0).cut.is_none());
+    assert_mirrored(&source, &node, "corrupt");
 }

@@ -7,6 +7,7 @@ import java.util.Locale;
 import java.util.Map;
 import java.util.Optional;
 import java.util.Set;
+import java.util.TreeSet;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
 import org.apache.kafka.clients.admin.ConfigEntry;
@@ -21,9 +22,16 @@ import org.apache.kafka.common.IsolationLevel;
 import org.apache.kafka.common.KafkaFuture;
 import org.apache.kafka.common.Node;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.acl.AccessControlEntry;
+import org.apache.kafka.common.acl.AclBinding;
+import org.apache.kafka.common.acl.AclOperation;
+import org.apache.kafka.common.acl.AclPermissionType;
 import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.quota.ClientQuotaAlteration;
 import org.apache.kafka.common.quota.ClientQuotaEntity;
+import org.apache.kafka.common.resource.PatternType;
+import org.apache.kafka.common.resource.ResourcePattern;
+import org.apache.kafka.common.resource.ResourceType;
 
 /** An admin client, and consumers that last for one read. */
 final class AdminSession implements Driver.Session {
@@ -48,6 +56,8 @@ final class AdminSession implements Driver.Session {
         return switch (command) {
             case "read" -> PartitionReader.read(config, arguments);
             case "liveBrokers" -> ids(List.copyOf(admin.describeCluster().nodes().get()));
+            case "clusterId" -> admin.describeCluster().clusterId().get();
+            case "listTopics" -> new TreeSet<>(admin.listTopics().names().get());
             case "createTopic" -> createTopic(topic, arguments).get();
             case "growTopic" -> admin.createPartitions(
                 Map.of(topic, NewPartitions.increaseTo(arguments.get("total").asInt())))
@@ -60,6 +70,7 @@ final class AdminSession implements Driver.Session {
             case "deleteRecords" -> admin.deleteRecords(
                 Map.of(partition, RecordsToDelete.beforeOffset(arguments.get("offset").asLong())))
                 .all().get();
+            case "setTopicDenied" -> setTopicDenied(topic, arguments.get("denied").asBoolean());
             case "setFetchQuota" -> setFetchQuota(arguments).get();
             case "reassign" -> admin.alterPartitionReassignments(Map.of(partition,
                 Optional.of(new NewPartitionReassignment(integers(arguments.get("replicas"))))))
@@ -78,12 +89,27 @@ final class AdminSession implements Driver.Session {
 
     private KafkaFuture<Void> createTopic(String topic, JsonNode arguments) {
         Map<Integer, List<Integer>> assignment = new HashMap<>();
-        for (JsonNode replicas : arguments.get("replicas")) {
+        for (JsonNode replicas : arguments.path("replicas")) {
             assignment.put(assignment.size(), integers(replicas));
         }
         Map<String, String> overrides = Driver.settings(arguments.get("config"));
-        NewTopic description = new NewTopic(topic, assignment).configs(overrides);
-        return admin.createTopics(List.of(description)).all();
+        short factor = arguments.path("factor").shortValue();
+        NewTopic description = assignment.isEmpty()
+            ? new NewTopic(topic, arguments.get("partitions").asInt(), factor)
+            : new NewTopic(topic, assignment);
+        return admin.createTopics(List.of(description.configs(overrides))).all();
+    }
+
+    private Object setTopicDenied(String topic, boolean denied) throws Exception {
+        AclBinding denial = new AclBinding(
+            new ResourcePattern(ResourceType.TOPIC, topic, PatternType.LITERAL),
+            new AccessControlEntry("User:*", "*", AclOperation.ALL, AclPermissionType.DENY));
+        if (denied) {
+            admin.createAcls(List.of(denial)).all().get();
+        } else {
+            admin.deleteAcls(List.of(denial.toFilter())).all().get();
+        }
+        return null;
     }
 
     private List<Placement> describeTopic(String topic) throws Exception {

@@ -132,6 +132,33 @@ impl Client {
         self.session.call("liveBrokers", json!({}))
     }
 
+    /// The cluster's ID.
+    pub fn cluster_id(&self) -> String {
+        self.session.call("clusterId", json!({}))
+    }
+
+    /// The names of the topics that are not internal, sorted.
+    pub fn topics(&self) -> Vec<String> {
+        self.session.call("listTopics", json!({}))
+    }
+
+    /// Asks for a topic by its size, as most users do. An error is the exception as text.
+    pub fn try_create_topic(
+        &self,
+        topic: &str,
+        partitions: i32,
+        replication_factor: i16,
+        config: Settings,
+    ) -> Result<(), String> {
+        let arguments = json!({
+            "topic": topic,
+            "partitions": partitions,
+            "factor": replication_factor,
+            "config": to_object(config),
+        });
+        self.session.try_call("createTopic", arguments)
+    }
+
     /// Creates a topic whose partitions all live on broker 1 alone.
     pub fn create_topic(&self, topic: &str, partitions: usize, config: Settings) {
         self.create_topic_on(topic, &vec![&[1][..]; partitions], config);
@@ -153,8 +180,19 @@ impl Client {
 
     /// Deletes a topic.
     pub fn delete_topic(&self, topic: &str) {
-        self.session.call::<()>("deleteTopic", json!({ "topic": topic }));
+        self.try_delete_topic(topic).expect("the topic is deleted");
         wait_until("the topic to go", || self.partition_count(topic).is_none());
+    }
+
+    /// Asks for a topic to be deleted. An error is the exception as text.
+    pub fn try_delete_topic(&self, topic: &str) -> Result<(), String> {
+        self.session.try_call("deleteTopic", json!({ "topic": topic }))
+    }
+
+    /// Adds or removes an ACL that denies everyone everything on a topic.
+    pub fn set_topic_denied(&self, topic: &str, denied: bool) {
+        self.session.call::<()>("setTopicDenied", json!({ "topic": topic, "denied": denied }));
+        wait_until("the ACL to apply", || self.partition_count(topic).is_none() == denied);
     }
 
     /// Sets one of a topic's configs.
@@ -239,6 +277,11 @@ impl Client {
 
     /// A new producer: idempotent, unless `config` says otherwise.
     pub fn producer(&self, config: Settings) -> Producer {
+        self.try_producer(config).expect("the producer starts")
+    }
+
+    /// Like [`Self::producer`], but returns the exception as text.
+    pub fn try_producer(&self, config: Settings) -> Result<Producer, String> {
         Producer::open(&self.address, config)
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::segment::read_batches;
 use crate::wait::wait_for;
-use crate::{Batch, Client, Isolation, Node};
+use crate::{Batch, Client, Isolation, Node, Record};
 
 /// The bits in which a transactional producer's ID may differ between the two sides.
 const TAG_BITS: i64 = ((1 << 23) - 1) << 40;
@@ -26,11 +26,43 @@ pub fn wait_for_copy(source: &Client, node: &Node, topic: &str) {
 /// Waits for the copy of `topic`, then compares what consumers see of every partition.
 #[track_caller]
 pub fn assert_mirrored(source: &Client, node: &Node, topic: &str) {
+    compare_copy(source, node, topic, |_| {});
+}
+
+/// Like [`assert_mirrored`] without the leader epochs, which every cut and failover raises.
+#[track_caller]
+pub fn assert_same_records(source: &Client, node: &Node, topic: &str) {
+    compare_copy(source, node, topic, |record| record.leader_epoch = None);
+}
+
+/// Like [`assert_same_records`], and compares the batches on disk too. Either node may have written
+/// a batch, so outside transactions the producer IDs are left out.
+#[track_caller]
+pub fn assert_same_logs(source: &Node, copy: &Node, topic: &str) {
+    let client = source.client();
+    assert_same_records(&client, copy, topic);
+    for partition in 0..client.placements(topic).len() as i32 {
+        let [mut expected, mut found] =
+            [source, copy].map(|side| read_batches(&side.partition_dir(topic, partition)));
+        let tag = transaction_tag(&expected, &found);
+        for (batches, tag) in [(&mut expected, tag), (&mut found, 0)] {
+            for batch in batches {
+                batch.leader_epoch = 0;
+                batch.producer_id =
+                    if batch.is_transactional() { batch.producer_id ^ tag } else { -1 };
+            }
+        }
+        assert_same_items(&expected, &found, &format!("the files of {topic}-{partition}"));
+    }
+}
+
+#[track_caller]
+fn compare_copy(source: &Client, node: &Node, topic: &str, blur: fn(&mut Record)) {
     wait_for_copy(source, node, topic);
     let copy = node.client();
     for partition in 0..source.placements(topic).len() as i32 {
         for isolation in Isolation::BOTH {
-            assert_same_view(source, &copy, topic, partition, isolation);
+            compare_views([source, &copy], topic, partition, isolation, blur);
         }
     }
 }
@@ -44,7 +76,20 @@ pub fn assert_same_view(
     partition: i32,
     isolation: Isolation,
 ) {
-    let [source, copy] = [source, copy].map(|side| side.read(topic, partition, isolation));
+    compare_views([source, copy], topic, partition, isolation, |_| {});
+}
+
+/// `blur` erases what may differ.
+#[track_caller]
+fn compare_views(
+    sides: [&Client; 2],
+    topic: &str,
+    partition: i32,
+    isolation: Isolation,
+    blur: fn(&mut Record),
+) {
+    let [mut source, mut copy] = sides.map(|side| side.read(topic, partition, isolation));
+    source.records.iter_mut().chain(&mut copy.records).for_each(blur);
     let what = format!("{topic}-{partition} at {}", isolation.name());
     assert_eq!((source.start, source.end), (copy.start, copy.end), "the two ends of {what}");
     assert_same_items(&source.records, &copy.records, &what);

@@ -51,12 +51,16 @@ pub(crate) struct Session(Mutex<BufReader<TcpStream>>);
 impl Session {
     /// Makes a client of `kind`, `admin` or `producer`.
     pub(crate) fn open(kind: &str, address: &str, settings: Settings) -> Self {
+        Self::try_open(kind, address, settings).expect("the Java client starts")
+    }
+
+    /// Like [`Self::open`], but returns the exception as text.
+    pub(crate) fn try_open(kind: &str, address: &str, settings: Settings) -> Result<Self, String> {
         let stream = TcpStream::connect(&DRIVER.address).expect("connect to the Java driver");
         stream.set_nodelay(true).expect("set TCP_NODELAY");
         let session = Self(Mutex::new(BufReader::new(stream)));
         let config = to_object(&[&[("bootstrap.servers", address)], settings].concat());
-        session.call::<()>(kind, config);
-        session
+        session.try_call(kind, config).map(|()| session)
     }
 
     /// Runs a command. An error is the text of the Java exception and of its causes.

@@ -1,9 +1,10 @@
 //! kcat, as a second client that shares no code with the Java one.
 
+use std::fs;
 use std::process::Command;
 
 use crate::process::run_briefly;
-use crate::{Isolation, Outcome};
+use crate::{Isolation, Outcome, Scratch, Settings};
 
 /// Runs `kcat -b ADDRESS ARGUMENTS`.
 pub fn kcat(address: &str, arguments: &[&str]) -> Outcome {
@@ -19,4 +20,21 @@ pub fn kcat_read(address: &str, topic: &str, partition: i32, isolation: Isolatio
     let format = ["-Z", "-f", "%o %T %K:%k %S:%s [%h]\n"];
     let output = kcat(address, &[&source[..], &settings, &format].concat()).success();
     output.lines().map(str::to_owned).collect()
+}
+
+/// Writes `values` to a partition. `config` holds settings of librdkafka.
+pub fn kcat_write(
+    address: &str,
+    topic: &str,
+    partition: i32,
+    values: &[&str],
+    config: Settings,
+) -> Outcome {
+    let scratch = Scratch::create();
+    let path = scratch.path().join("values");
+    fs::write(&path, values.join("\n") + "\n").expect("write kcat's input");
+    let mut command = Command::new("kcat");
+    command.args(["-b", address, "-P", "-t", topic, "-p", &partition.to_string()]);
+    command.args(config.iter().map(|(key, value)| format!("-X{key}={value}")));
+    run_briefly(command.arg("-l").arg(path))
 }

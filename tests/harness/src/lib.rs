@@ -21,10 +21,13 @@ mod compare;
 mod driver;
 mod kcat;
 mod node;
+mod operator;
+mod output;
 mod port;
 mod process;
 mod producer;
 mod proxy;
+mod raw;
 mod reaper;
 mod release;
 mod segment;
@@ -34,13 +37,18 @@ mod wire;
 
 pub use client::{Client, Isolation, ListedOffset, OffsetSpec, Placement, Record, View};
 pub use cluster::{Broker, Cluster, ClusterBuilder, SharedCluster};
-pub use compare::{assert_mirrored, assert_same_batches, assert_same_view, wait_for_copy};
-pub use kcat::{kcat, kcat_read};
-pub use node::{LostRange, Node, NodeBuilder, Status};
+pub use compare::{
+    assert_mirrored, assert_same_batches, assert_same_logs, assert_same_records, assert_same_view,
+    wait_for_copy,
+};
+pub use kcat::{kcat, kcat_read, kcat_write};
+pub use node::{Node, NodeBuilder};
+pub use output::{AbortedTransaction, Cut, Listing, LostRange, PartitionReport, Report, Status};
 pub use port::Port;
 pub use process::{Outcome, run, run_briefly};
 pub use producer::{Load, NewRecord, Producer};
 pub use proxy::{Action, Proxy, Response};
+pub use raw::{RawBatch, now_ms};
 pub use reaper::Scratch;
 pub use release::{Release, Tool};
 pub use rustix::process::Signal;

@@ -1,72 +1,13 @@
-//! The `kmirror` binary: a running node, and the commands that talk to it.
+//! The `kmirror` binary as a running node.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use rustix::process::Signal;
-use serde::Deserialize;
 
 use crate::process::{Process, run_briefly, write_properties};
-use crate::wait::wait_for;
-use crate::{Client, Outcome, Port, Scratch};
-
-/// One row of `kmirror describe --json`.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Status {
-    /// The mirror's name.
-    pub mirror: String,
-    /// `None` in the single row of a mirror that has no partitions yet.
-    pub topic: Option<String>,
-    /// `None` likewise.
-    pub partition: Option<i32>,
-    /// The source's high watermark.
-    pub source_offset: Option<i64>,
-    /// The end of the copy.
-    pub destination_offset: Option<i64>,
-    /// The difference between the two.
-    pub lag: Option<i64>,
-    /// `MIRRORING`, `FAILED` and so on.
-    pub state: Option<String>,
-    /// What is wrong.
-    pub error_message: Option<String>,
-    /// What holds the copy back without being wrong.
-    pub note: Option<String>,
-    /// What the source deleted before it was copied.
-    #[serde(default)]
-    pub lost_ranges: Vec<LostRange>,
-    /// How old the copy may be.
-    pub recovery_point_age_ms: Option<u64>,
-    /// How long ago the source last answered.
-    pub last_contact_age_ms: Option<u64>,
-}
-
-/// Offsets that were never copied.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-pub struct LostRange {
-    /// The first one lost.
-    pub from: i64,
-    /// Where the copy goes on.
-    pub to: i64,
-}
-
-impl Status {
-    /// Whether the state is `state`.
-    pub fn is(&self, state: &str) -> bool {
-        self.state.as_deref() == Some(state)
-    }
-
-    /// Whether there is an error and it holds `text`.
-    pub fn error_has(&self, text: &str) -> bool {
-        self.error_message.as_ref().is_some_and(|error| error.contains(text))
-    }
-
-    /// Whether there is a note and it holds `text`.
-    pub fn note_has(&self, text: &str) -> bool {
-        self.note.as_ref().is_some_and(|note| note.contains(text))
-    }
-}
+use crate::{Client, Outcome, Port, Scratch, wait_until};
 
 /// The settings of a [`Node`].
 pub struct NodeBuilder {
@@ -132,7 +73,7 @@ impl NodeBuilder {
     /// Starts the node and waits until it listens.
     pub fn start(self) -> Node {
         let scratch = Scratch::create_in(&self.base_dir);
-        std::fs::create_dir(scratch.path().join(DISK)).expect("create the node's directory");
+        fs::create_dir(scratch.path().join(DISK)).expect("create the node's directory");
         let port = Port::reserve();
         let address = self.listen.clone().unwrap_or_else(|| port.address().to_owned());
         let mut node = Node { process: None, address, _port: port, settings: self, scratch };
@@ -143,6 +84,9 @@ impl NodeBuilder {
 
 /// The parent of the data directory, relative to the node's working directory.
 const DISK: &str = "disk";
+
+/// While it exists, a debug build counts the steps of a command down in it and aborts at 0.
+const CRASH_FILE: &str = "crash-countdown";
 
 /// A `kmirror run` process. It keeps its address and data across restarts.
 pub struct Node {
@@ -223,6 +167,19 @@ impl Node {
         self.start();
     }
 
+    /// Starts it again, with `pattern` as its `--topic` from now on.
+    pub fn start_with_pattern(&mut self, pattern: &str) {
+        self.settings.source_arguments.truncate(2);
+        self.settings.source_arguments.extend(["--topic", pattern].map(str::to_owned));
+        self.start();
+    }
+
+    /// Kills it and starts it again.
+    pub fn kill_and_start(&mut self) {
+        self.kill();
+        self.start();
+    }
+
     /// Starts it again without waiting for it to listen.
     pub fn spawn(&mut self) {
         assert!(self.process.is_none(), "the node is already running");
@@ -233,6 +190,7 @@ impl Node {
         command.current_dir(self.scratch.path()).args(words);
         command.args(["run", "--listen", self.address(), "--data-dir"]).arg(self.data_dir());
         command.args(arguments).args(source_arguments);
+        command.env("KMIRROR_CRASH_FILE", self.scratch.path().join(CRASH_FILE));
         if !mirror_config.is_empty() {
             let path = self.scratch.path().join("mirror.properties");
             write_properties(&path, mirror_config);
@@ -259,42 +217,28 @@ impl Node {
         assert!(!process.log().contains("panicked"), "the node panicked");
     }
 
+    /// Runs a command line, and has the node abort at that command's step number `step`.
+    ///
+    /// Returns whether it got that far. If so it is down, and otherwise the command has succeeded.
+    #[track_caller]
+    pub fn crash_during(&mut self, line: &str, step: usize) -> bool {
+        let countdown = self.scratch.path().join(CRASH_FILE);
+        fs::write(&countdown, step.to_string()).expect("write the countdown");
+        let outcome = self.ask(line);
+        if fs::remove_file(countdown).is_ok() {
+            outcome.success();
+            return false;
+        }
+        let mut process = self.process.take().expect("the node was running");
+        wait_until("the node to abort", || !process.is_running());
+        assert!(!process.log().contains("panicked"), "the node panicked");
+        true
+    }
+
     /// Runs `kmirror ARGUMENTS --bootstrap-server <this node>`.
     pub fn command(&self, arguments: &[&str]) -> Outcome {
         let mut command = Command::new(&self.settings.binary);
         run_briefly(command.args(arguments).args(["--bootstrap-server", self.address()]))
-    }
-
-    /// The rows of `kmirror describe --json`.
-    pub fn describe(&self) -> Vec<Status> {
-        let json = self.command(&["describe", "--json"]).success();
-        serde_json::from_str(&json).unwrap_or_else(|error| panic!("{error} in {json}"))
-    }
-
-    /// Waits until some row satisfies `accept`, and returns that row.
-    #[track_caller]
-    pub fn wait_for_row(&self, what: &str, accept: impl Fn(&Status) -> bool) -> Status {
-        let rows = wait_for(what, || self.describe(), |rows| rows.iter().any(&accept));
-        rows.into_iter().find(accept).expect("a row was accepted")
-    }
-
-    /// Waits until a partition's row satisfies `accept`, and returns that row.
-    #[track_caller]
-    pub fn wait_for_status(
-        &self,
-        topic: &str,
-        partition: i32,
-        accept: impl Fn(&Status) -> bool,
-    ) -> Status {
-        self.wait_for_row(&format!("the expected status of {topic}-{partition}"), |row| {
-            row.topic.as_deref() == Some(topic) && row.partition == Some(partition) && accept(row)
-        })
-    }
-
-    /// Waits until the copy of a partition ends exactly at `offset`.
-    #[track_caller]
-    pub fn wait_for_offset(&self, topic: &str, partition: i32, offset: i64) -> Status {
-        self.wait_for_status(topic, partition, |row| row.destination_offset == Some(offset))
     }
 }
 

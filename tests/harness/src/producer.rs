@@ -54,10 +54,10 @@ impl From<&str> for NewRecord {
 pub struct Producer(Session);
 
 impl Producer {
-    pub(crate) fn open(address: &str, config: Settings) -> Self {
+    pub(crate) fn open(address: &str, config: Settings) -> Result<Self, String> {
         // Only the flush at the end of `send` closes a batch, so tests decide what is in each.
         let defaults = [("linger.ms", "20000"), ("batch.size", "262144")];
-        Self(Session::open("producer", address, &[&defaults, config].concat()))
+        Session::try_open("producer", address, &[&defaults, config].concat()).map(Self)
     }
 
     /// Writes `records` as one batch, if they fit in 256 KiB, and returns their offsets.

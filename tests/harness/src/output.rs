@@ -1,0 +1,147 @@
+//! What the commands print with `--json`. It is spelled out again here, so that a renamed field
+//! fails a test as it would fail a user's script.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+/// One row of `kmirror describe --json`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    /// The mirror's name.
+    pub mirror: String,
+    /// `None` in the single row of a mirror that has no partitions yet.
+    pub topic: Option<String>,
+    /// `None` likewise.
+    pub partition: Option<i32>,
+    /// The source's high watermark.
+    pub source_offset: Option<i64>,
+    /// The end of the copy.
+    pub destination_offset: Option<i64>,
+    /// The difference between the two.
+    pub lag: Option<i64>,
+    /// `MIRRORING`, `FAILED` and so on.
+    pub state: Option<String>,
+    /// What is wrong.
+    pub error_message: Option<String>,
+    /// What holds the copy back without being wrong.
+    pub note: Option<String>,
+    /// What the source deleted before it was copied.
+    #[serde(default)]
+    pub lost_ranges: Vec<LostRange>,
+    /// How old the copy may be.
+    pub recovery_point_age_ms: Option<u64>,
+    /// How long ago the source last answered.
+    pub last_contact_age_ms: Option<u64>,
+    /// After a failover, the offset that follows the last mirrored record.
+    pub last_mirrored_offset: Option<i64>,
+}
+
+/// Offsets that were never copied.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct LostRange {
+    /// The first one lost.
+    pub from: i64,
+    /// Where the copy goes on.
+    pub to: i64,
+}
+
+impl Status {
+    /// Whether the state is `state`.
+    pub fn is(&self, state: &str) -> bool {
+        self.state.as_deref() == Some(state)
+    }
+
+    /// Whether there is an error and it holds `text`.
+    pub fn error_has(&self, text: &str) -> bool {
+        self.error_message.as_ref().is_some_and(|error| error.contains(text))
+    }
+
+    /// Whether there is a note and it holds `text`.
+    pub fn note_has(&self, text: &str) -> bool {
+        self.note.as_ref().is_some_and(|note| note.contains(text))
+    }
+}
+
+/// One row of `kmirror list --json`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listing {
+    /// The mirror's name.
+    pub mirror: String,
+    /// How many topics it has.
+    pub topics: usize,
+    /// `None` until the source has answered.
+    pub source_cluster_id: Option<String>,
+    /// Its `bootstrap.servers`.
+    pub source_bootstrap: String,
+}
+
+/// What a command that changes something has done, or would do.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    /// Whether it only looked.
+    pub dry_run: bool,
+    /// The partitions concerned.
+    pub partitions: Vec<PartitionReport>,
+    /// Remarks for the operator.
+    pub notes: Vec<String>,
+}
+
+impl Report {
+    /// The entry of a partition, which must have one.
+    #[track_caller]
+    pub fn of(&self, topic: &str, partition: i32) -> &PartitionReport {
+        let mut entries = self.partitions.iter();
+        let found = entries.find(|entry| entry.topic == topic && entry.partition == partition);
+        found.unwrap_or_else(|| panic!("{topic}-{partition} is not in {self:#?}"))
+    }
+}
+
+/// One partition of a [`Report`].
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PartitionReport {
+    /// The topic's name.
+    pub topic: String,
+    /// The partition's number.
+    pub partition: i32,
+    /// Its state afterwards.
+    pub state: String,
+    /// What was taken off the end of its log.
+    pub cut: Option<Cut>,
+    /// The offset that follows the last mirrored record.
+    pub last_mirrored_offset: Option<i64>,
+    /// How many offsets the source is known to have had beyond that.
+    pub known_lag: Option<i64>,
+    /// How long ago the source last answered.
+    pub last_contact_age_ms: Option<u64>,
+    /// The transactions that a failover ended.
+    pub aborted_transactions: Vec<AbortedTransaction>,
+}
+
+/// Records that were taken off the end of a log.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cut {
+    /// The first one's offset.
+    pub offset: i64,
+    /// How many they are.
+    pub records: u64,
+    /// Their size.
+    pub bytes: u64,
+    /// The directory that has them now.
+    pub saved_in: PathBuf,
+}
+
+/// A transaction whose marker a failover did not have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AbortedTransaction {
+    /// Its producer's ID on the source.
+    pub producer_id: i64,
+    /// Where it starts.
+    pub first_offset: i64,
+}
