@@ -120,9 +120,12 @@ pub struct Create {
 #[derive(Args)]
 #[command(group = ArgGroup::new("keys").args(["set", "delete"]).multiple(true).required(true))]
 pub struct Alter {
-    /// The mirror's name
+    /// The mirror's name; leave it out to set mirror.replication.throttled.rate
     #[arg(long, value_name = "NAME")]
     pub mirror: Option<String>,
+    /// The topics to set mirror.replication.throttled.replicas for [default: all]
+    #[arg(long, visible_alias = "topics", value_name = "PATTERN", requires = "mirror")]
+    pub topic: Option<Pattern>,
     /// Set a key; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     pub set: Vec<(String, String)>,
@@ -184,7 +187,7 @@ pub struct Cutover {
 
 #[derive(Args)]
 pub struct Failover {
-    /// Which group offsets to commit; it has no effect while groups are not mirrored
+    /// Commit the newest group offsets that were read, even if work that they cover was not copied
     #[arg(long, value_name = "WHICH")]
     pub offsets: Option<Offsets>,
     #[command(flatten)]

@@ -35,6 +35,7 @@ pub fn describe(arguments: Describe) -> anyhow::Result<()> {
         output::lines(
             [String::new(), format!("Mirror {}: {}", mirror[0].mirror, age(mirror))]
                 .into_iter()
+                .chain(sync(mirror))
                 .chain(remarks(mirror)),
         )?;
     }
@@ -60,6 +61,32 @@ fn age(rows: &[Description]) -> String {
     let contact = oldest(|row| row.last_contact_age_ms)
         .map(|age| format!("; last contact with the source {age} ago"));
     format!("{copy}{}", contact.unwrap_or_default())
+}
+
+/// How old the metadata is, while anything is being copied.
+fn sync(rows: &[Description]) -> Vec<String> {
+    let Some(row) =
+        rows.iter().find(|row| row.partition.is_some() && row.state != PartitionState::Stopped)
+    else {
+        return Vec::new();
+    };
+    let sync = &row.sync;
+    let [topics, configs, offsets] =
+        [sync.topics_sync_age_ms, sync.config_sync_age_ms, sync.offset_sync_age_ms]
+            .map(|age| age.map_or("unknown".into(), wording::seconds));
+    let is_news =
+        |error: &&String| rows.iter().all(|row| row.error_message.as_ref() != Some(error));
+    [format!(
+        "  age of the last sync: topics {topics}, settings {configs}, group offsets {offsets}"
+    )]
+    .into_iter()
+    .chain(
+        sync.offsets_held_back_by.iter().map(|partition| {
+            format!("  note: newer group offsets wait for {partition} to catch up")
+        }),
+    )
+    .chain(sync.sync_error.iter().filter(is_news).map(|error| format!("  error: {error}")))
+    .collect()
 }
 
 /// Each error, note and loss once, with the partitions that have it.

@@ -23,9 +23,9 @@ pub fn create(arguments: Create) -> anyhow::Result<()> {
 }
 
 pub fn alter(arguments: Alter) -> anyhow::Result<()> {
-    let Alter { mirror, set, delete, change } = arguments;
+    let Alter { mirror, topic: topics, set, delete, change } = arguments;
     let set = Properties::from_iter(set);
-    let call = AlterMirror { mirror, set, delete, dry_run: change.dry_run };
+    let call = AlterMirror { mirror, topics, set, delete, dry_run: change.dry_run };
     carry_out(&change.target, &call, Action::Alter, call.mirror.as_deref())
 }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use kmirror_io::mailbox::{self, Sender};
@@ -12,10 +12,10 @@ use tokio::sync::oneshot;
 use crate::config::{Address, ConfigError, MirrorConfig, NodeConfig};
 use crate::coordinator::{self, Inputs, Surroundings};
 use crate::destination::{Destination, Standalone};
-use crate::fetcher::{self, Command, Report};
+use crate::fetcher::{self, Command, Report, Throttle};
 use crate::log::{DataDirectory, DirectoryError, LogError};
 use crate::protocol::admin::Refusal;
-use crate::server::{self, Endpoint};
+use crate::server::{self, Endpoint, Groups};
 use crate::state::{Seed, State};
 
 const MAILBOX_CAPACITY: usize = 1024;
@@ -76,7 +76,9 @@ impl Node {
 
         let (stop, stopped) = oneshot::channel();
         let (outcome, outcomes) = mpsc::channel();
-        let parts = Parts { config, backend, address, pool, standalone };
+        let groups = Groups::new(standalone.offsets(), config.initial_rebalance_delay);
+        let parts =
+            Parts { config, backend, address, pool, standalone, groups, throttle: Arc::default() };
         let thread = spawn_shard("kmirror-coord".into(), None, Backend::Epoll, async move || {
             let ended =
                 parts.run(listener, state, seed, || _ = outcome.send(Ok(())), stopped).await;
@@ -147,6 +149,8 @@ struct Parts {
     address: SocketAddr,
     pool: Pool,
     standalone: Standalone,
+    groups: Groups,
+    throttle: Arc<Throttle>,
 }
 
 struct ShardHandle {
@@ -170,10 +174,9 @@ impl Parts {
             let listener = tokio::net::TcpListener::from_std(listener).map_err(Failure::Threads)?;
             let inputs = self.start_shards(&mut shards).map_err(Failure::Threads)?;
             let commands = shards.iter().map(|shard| shard.commands.clone()).collect();
-            let (node_id, refresh_interval) = (self.config.node_id, self.config.metadata_refresh);
             let around = Surroundings {
-                node_id,
-                refresh_interval,
+                config: self.config.clone(),
+                throttle: Arc::clone(&self.throttle),
                 pool: self.pool.clone(),
                 shards: commands,
             };
@@ -189,7 +192,8 @@ impl Parts {
             tokio::select! {
                 () = coordinator.run(inputs, async { _ = stop.await }) => {}
                 () = server::accept(listener, shards.iter().map(|shard| shard.connections.clone()).collect()) => {}
-                () = self.standalone.clone().keep_synced(self.config.flush_interval) => {}
+                () = self.standalone.clone().keep_up(self.config.clone()) => {}
+                () = self.groups.clone().keep_time() => {}
             }
             Ok::<_, Failure>(())
         };
@@ -215,6 +219,7 @@ impl Parts {
             advertised: self.config.advertised.clone().unwrap_or_else(own_address),
             catalog: self.standalone.subscribe(),
             coordinator,
+            groups: self.groups.clone(),
             pool: self.pool.clone(),
         };
         let cores = Cores::allowed()?;
@@ -225,6 +230,7 @@ impl Parts {
                 node_id: self.config.node_id,
                 cluster_id: self.standalone.catalog().cluster_id.clone(),
                 index,
+                throttle: Arc::clone(&self.throttle),
                 pool: self.pool.clone(),
                 reports: report_sender.clone(),
             };

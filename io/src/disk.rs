@@ -7,10 +7,20 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-/// The bytes that an unprivileged process can still allocate on the file system of `path`.
-pub fn free_bytes(path: &Path) -> io::Result<u64> {
+/// The size of a file system, in bytes.
+pub struct Usage {
+    /// All of it.
+    pub total: u64,
+    /// What an unprivileged process can still allocate.
+    pub free: u64,
+}
+
+/// Measures the file system of `path`.
+pub fn usage(path: &Path) -> io::Result<Usage> {
     let status = rustix::fs::statvfs(path)?;
-    Ok(status.f_bavail.saturating_mul(status.f_frsize))
+    let [total, free] =
+        [status.f_blocks, status.f_bavail].map(|blocks| blocks.saturating_mul(status.f_frsize));
+    Ok(Usage { total, free })
 }
 
 /// Makes a file's contents, or a directory's entries, durable.

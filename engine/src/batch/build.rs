@@ -5,8 +5,24 @@ use kafka_protocol::records::{
     Compression, Record, RecordBatchEncoder, RecordEncodeOptions, TimestampType,
 };
 
-/// One uncompressed batch of keys and values, with no producer.
-pub fn build(timestamp: i64, entries: impl IntoIterator<Item = (Bytes, Option<Bytes>)>) -> Vec<u8> {
+/// A record to be written.
+pub struct NewRecord {
+    /// The key.
+    pub key: Bytes,
+    /// The value, or `None` for a tombstone.
+    pub value: Option<Bytes>,
+    /// The key of a header without a value.
+    pub header: Option<&'static str>,
+}
+
+impl From<(Bytes, Option<Bytes>)> for NewRecord {
+    fn from((key, value): (Bytes, Option<Bytes>)) -> Self {
+        Self { key, value, header: None }
+    }
+}
+
+/// One uncompressed batch, with no producer.
+pub fn build(timestamp: i64, entries: impl IntoIterator<Item = impl Into<NewRecord>>) -> Vec<u8> {
     encode(&records(0, timestamp, entries))
 }
 
@@ -27,9 +43,9 @@ pub fn abort_marker(timestamp: i64, producer_id: i64, producer_epoch: i16) -> Ve
 pub(super) fn records(
     base_offset: i64,
     timestamp: i64,
-    entries: impl IntoIterator<Item = (Bytes, Option<Bytes>)>,
+    entries: impl IntoIterator<Item = impl Into<NewRecord>>,
 ) -> Vec<Record> {
-    let record = |(index, (key, value)): (i32, _)| Record {
+    let record = |(index, NewRecord { key, value, header }): (i32, _)| Record {
         transactional: false,
         control: false,
         delete_horizon: false,
@@ -43,9 +59,9 @@ pub(super) fn records(
         timestamp,
         key: Some(key),
         value,
-        headers: Default::default(),
+        headers: header.map(|key| (key.into(), None)).into_iter().collect(),
     };
-    (0..).zip(entries).map(record).collect()
+    (0..).zip(entries.into_iter().map(Into::into)).map(record).collect()
 }
 
 pub(super) fn encode(records: &[Record]) -> Vec<u8> {

@@ -15,6 +15,9 @@ pub struct Sample {
     pub transactional: bool,
     pub outcome: Option<Outcome>,
     pub timestamp: Option<i64>,
+    /// The first record's key. The others count up from it.
+    pub key: u8,
+    pub tombstones: bool,
 }
 
 pub fn plain(base_offset: i64, count: i64) -> Sample {
@@ -27,6 +30,8 @@ pub fn plain(base_offset: i64, count: i64) -> Sample {
         transactional: false,
         outcome: None,
         timestamp: None,
+        key: 0,
+        tombstones: false,
     }
 }
 
@@ -40,8 +45,17 @@ pub fn marker(offset: i64, producer_id: i64, outcome: Outcome) -> Sample {
 
 impl Sample {
     pub fn bytes(&self) -> Vec<u8> {
-        let key = Bytes::from(vec![0, 0, 0, self.outcome.map_or(9, |outcome| outcome as u8)]);
-        let entry = |index| (key.clone(), Some(vec![index as u8; self.value_size].into()));
+        let key = |index| {
+            Bytes::from(vec![
+                0,
+                0,
+                0,
+                self.outcome.map_or(self.key.wrapping_add(index as u8), |outcome| outcome as u8),
+            ])
+        };
+        let entry = |index| {
+            (key(index), (!self.tombstones).then(|| vec![index as u8; self.value_size].into()))
+        };
         let mut records = build::records(self.base_offset, 0, (0..self.count).map(entry));
         for record in &mut records {
             record.timestamp = self.timestamp.unwrap_or(1000 + record.offset);

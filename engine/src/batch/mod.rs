@@ -7,12 +7,14 @@ mod build;
 mod crc;
 mod marker;
 mod producer_id;
+mod rebuild;
 pub mod records;
 pub mod validate;
 
-pub use build::{abort_marker, build};
+pub use build::{NewRecord, abort_marker, build};
 pub use marker::Outcome;
 pub use producer_id::ProducerIdMap;
+pub use rebuild::rebuild;
 
 /// The base offset and the length: all that the length does not count.
 const PREFIX_SIZE: usize = 12;

@@ -11,7 +11,7 @@ use super::{Batch, BatchError, CODEC_MASK, HEADER_SIZE, Header};
 pub const DECOMPRESSED_SIZE_MAX: usize = 256 << 20;
 
 /// What snappy-java puts before its blocks, ahead of two version numbers.
-const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+pub(super) const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_SIZE: usize = 16;
 
 const MALFORMED: BatchError = BatchError::Invalid("record framing");
@@ -27,6 +27,10 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     /// The value, or `None` for a tombstone.
     pub value: Option<&'a [u8]>,
+    /// The producer's timestamp, which consumers do not see under LogAppendTime.
+    pub(super) created: i64,
+    /// All that follows the timestamp, as it is encoded.
+    pub(super) rest: &'a [u8],
     header_count: usize,
     headers: &'a [u8],
 }
@@ -88,6 +92,8 @@ fn decode<'a>(header: &Header, rest: &mut &'a [u8]) -> Option<Record<'a>> {
     let _attributes = body.try_get_u8().ok()?;
     let created = header.base_timestamp.wrapping_add(varint(&mut body)?);
     let record = Record {
+        created,
+        rest: body,
         timestamp: if header.has_log_append_time() { header.max_timestamp } else { created },
         offset: header.base_offset.checked_add(varint(&mut body)?)?,
         key: nullable_bytes(&mut body)?,

@@ -20,6 +20,8 @@ use crate::protocol::string;
 /// The largest response that is decoded in memory. The metadata of a million partitions fits.
 const RESPONSE_SIZE_MAX: usize = 64 << 20;
 
+/// How many requests are sent ahead. They must fit in the socket's buffers, which nobody empties meanwhile.
+const PIPELINED_MAX: usize = 64;
 /// It puts a line end in the first request, so that a server of a text protocol answers and is known.
 const FIRST_CORRELATION_ID: i32 = b'\n' as i32;
 
@@ -51,7 +53,7 @@ pub struct Connection {
     client_id: StrBytes,
     versions: HashMap<i16, VersionRange>,
     correlation_id: i32,
-    request_timeout: Duration,
+    pub(super) request_timeout: Duration,
     /// What is in force on the stream.
     timeout: Duration,
 }
@@ -136,6 +138,31 @@ impl Connection {
         version: i16,
     ) -> Result<R::Response, ClientError> {
         self.send(request, version, Duration::ZERO).await?;
+        self.receive::<R>(version).await
+    }
+
+    /// As [`Connection::call_at`] for each of `requests`, without a round trip for each.
+    pub async fn call_all<R: Request>(
+        &mut self,
+        requests: &[R],
+        version: i16,
+    ) -> Result<Vec<R::Response>, ClientError> {
+        let mut responses = Vec::with_capacity(requests.len());
+        for window in requests.chunks(PIPELINED_MAX) {
+            let mut sent = Vec::new();
+            for request in window {
+                self.send(request, version, Duration::ZERO).await?;
+                sent.push(self.correlation_id);
+            }
+            for correlation_id in sent {
+                self.correlation_id = correlation_id;
+                responses.push(self.receive::<R>(version).await?);
+            }
+        }
+        Ok(responses)
+    }
+
+    async fn receive<R: Request>(&mut self, version: i16) -> Result<R::Response, ClientError> {
         let size = self.start_response(RESPONSE_SIZE_MAX).await?;
         let frame = self.stream.read_bytes(size).await.map_err(|error| self.io_error(error))?;
         decode::<R::Response>(frame, version).map_err(|cause| self.error(cause))
@@ -208,6 +235,11 @@ impl Connection {
             .with_allow_auto_topic_creation(false);
         let response = self.call(&request).await?;
         response.error_code.err().map_or(Ok(response), |code| Err(self.error(Cause::Code(code))))
+    }
+
+    /// This connection, after [`Connection::check_cluster`].
+    pub async fn checked(mut self, cluster_id: &str) -> Result<Self, ClientError> {
+        self.check_cluster(cluster_id).await.map(|()| self)
     }
 
     /// Makes sure that the peer belongs to the cluster with the ID `expected`.

@@ -4,11 +4,13 @@ mod admin;
 mod cluster;
 mod connection;
 mod error;
+mod offsets;
 
 pub use admin::{AdminClient, AdminError};
 pub use cluster::{Cluster, ClusterView, Leader, TopicView, explain};
 pub use connection::{ClientSettings, Connection};
 pub use error::{Cause, ClientError};
+pub use offsets::{Answers, by_topic};
 
 use std::time::Duration;
 

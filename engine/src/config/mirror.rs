@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::properties::{Reader, list};
-use super::{Address, ConfigError, Properties};
+use super::{Address, ConfigError, Pattern, Properties};
 
 const BYTES_MAX: usize = i32::MAX as usize;
 
@@ -19,7 +19,7 @@ const IGNORED: &str = "acks allow.auto.create.topics auto.commit.interval.ms aut
     transaction. transactional.id value.deserializer value.serializer";
 
 /// How to reach a source, and how to fetch from it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct MirrorConfig {
     pub bootstrap: Vec<Address>,
     pub source_cluster_id: Option<String>,
@@ -31,6 +31,10 @@ pub struct MirrorConfig {
     pub partition_fetch_bytes_max: usize,
     /// How many connections a shard may have to one broker for partitions that are behind.
     pub backlog_lanes: usize,
+    groups_include: Option<Pattern>,
+    groups_exclude: Option<Pattern>,
+    /// Topic settings that are not copied.
+    pub properties_exclude: Option<Pattern>,
     /// The entries that these settings came from. No secret is among them, so they can be stored.
     pub properties: Properties,
     pub warnings: Vec<String>,
@@ -67,6 +71,9 @@ impl MirrorConfig {
                 .number("max.partition.fetch.bytes", 1..=BYTES_MAX)?
                 .unwrap_or(32 << 20),
             backlog_lanes: read.number("mirror.num.replica.fetchers", 1..=64)?.unwrap_or(4),
+            groups_include: read.parse("mirror.groups.include", str::parse)?,
+            groups_exclude: read.parse("mirror.groups.exclude", str::parse)?,
+            properties_exclude: read.parse("mirror.topic.properties.exclude", str::parse)?,
             properties: read.used(),
             warnings: read.warnings(|key| {
                 IGNORED.split(' ').any(|ignored| {
@@ -74,6 +81,12 @@ impl MirrorConfig {
                 })
             }),
         })
+    }
+
+    /// Whether the offsets of `group` are copied.
+    pub fn wants_group(&self, group: &str) -> bool {
+        self.groups_include.as_ref().is_none_or(|include| include.matches(group))
+            && !self.groups_exclude.as_ref().is_some_and(|exclude| exclude.matches(group))
     }
 
     #[cfg(test)]

@@ -5,6 +5,7 @@ mod mirror;
 mod node;
 mod pattern;
 mod properties;
+mod throttle;
 mod topic;
 
 pub use address::Address;
@@ -12,7 +13,8 @@ pub use mirror::MirrorConfig;
 pub use node::NodeConfig;
 pub use pattern::Pattern;
 pub use properties::{ConfigError, Properties};
-pub use topic::{Copied, Kind, TOPIC_KEYS, TopicConfig, TopicKey};
+pub use throttle::{THROTTLED_RATE, THROTTLED_REPLICAS, ThrottledReplicas, parse_rate};
+pub use topic::{Cleaning, Copied, Edit, Kind, Retention, TOPIC_KEYS, TopicConfig, TopicKey};
 
 #[cfg(test)]
 mod tests;

@@ -6,6 +6,8 @@ use std::time::Duration;
 use kmirror_io::Backend;
 
 use super::properties::{Reader, list};
+use super::throttle::{THROTTLED_RATE, parse_rate};
+use super::topic::SEGMENT_BYTES_MIN;
 use super::{Address, ConfigError, Properties};
 
 /// A node's settings, checked. `docs/configuration.md` lists the keys.
@@ -21,6 +23,13 @@ pub struct NodeConfig {
     pub(crate) metadata_refresh: Duration,
     pub(crate) flush_interval: Duration,
     pub(crate) segment_bytes: usize,
+    pub(crate) groups_sync_interval: Duration,
+    pub(crate) throttled_rate: Option<u64>,
+    pub(crate) delete_delay: Duration,
+    pub(crate) retention_check_interval: Duration,
+    pub(crate) cleaner_backoff: Duration,
+    pub(crate) dedupe_buffer_bytes: usize,
+    pub(crate) initial_rebalance_delay: Duration,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -34,6 +43,7 @@ impl NodeConfig {
         read.parse::<()>("controller.quorum.bootstrap.servers", |_| {
             Err("joining a Kafka cluster is not supported".into())
         })?;
+        read.choice("mirror.topic.num.partitions", &[("1", ())])?;
         let backends =
             [("auto", None), ("io_uring", Some(Backend::IoUring)), ("epoll", Some(Backend::Epoll))];
         Ok(Self {
@@ -48,8 +58,22 @@ impl NodeConfig {
             metadata_refresh: read.millis("mirror.metadata.refresh.interval.ms", 30_000)?,
             flush_interval: read.millis("log.flush.interval.ms", 1000)?,
             segment_bytes: read
-                .number("log.segment.bytes", 1024..=i32::MAX as usize)?
+                .number("log.segment.bytes", SEGMENT_BYTES_MIN..=i32::MAX as usize)?
                 .unwrap_or(1 << 30),
+            groups_sync_interval: read.millis("mirror.groups.sync.interval.ms", 1000)?,
+            throttled_rate: read.parse(THROTTLED_RATE, parse_rate)?,
+            delete_delay: Duration::from_millis(
+                read.number("mirror.delete.delay.ms", 0..=i64::MAX as u64)?
+                    .unwrap_or(24 * 3600 * 1000),
+            ),
+            retention_check_interval: read.millis("log.retention.check.interval.ms", 10_000)?,
+            cleaner_backoff: read.millis("log.cleaner.backoff.ms", 15_000)?,
+            dedupe_buffer_bytes: read
+                .number("log.cleaner.dedupe.buffer.size", 1024..=usize::MAX)?
+                .unwrap_or(128 << 20),
+            initial_rebalance_delay: Duration::from_millis(
+                read.number("group.initial.rebalance.delay.ms", 0..=60_000)?.unwrap_or(3000),
+            ),
             warnings: read.warnings(|_| false),
         })
     }

@@ -40,6 +40,8 @@ const fn key(name: &'static str, default: &'static str, kind: Kind, copied: Copi
     TopicKey { name, default, kind, copied }
 }
 
+/// A smaller segment would cost more in files than it holds.
+pub(super) const SEGMENT_BYTES_MIN: usize = 1024;
 const FOREVER: &str = "9223372036854775807";
 const CODECS: &[&str] = &["uncompressed", "zstd", "lz4", "snappy", "gzip", "producer"];
 
@@ -63,16 +65,16 @@ pub const TOPIC_KEYS: &[TopicKey] = {
         key("message.timestamp.after.max.ms", "3600000", Long(0), Always),
         key("message.timestamp.before.max.ms", FOREVER, Long(0), Always),
         key("message.timestamp.type", "CreateTime", Choice(&["CreateTime", "LogAppendTime"]), Always),
-        key("min.cleanable.dirty.ratio", "0.5", Ratio, Override),
+        key("min.cleanable.dirty.ratio", "0.5", Ratio, Always),
         key("min.compaction.lag.ms", "0", Long(0), Always),
         key("min.insync.replicas", "1", Int(1), Never),
         key("preallocate", "false", Boolean, Override),
         key("retention.bytes", "-1", Long(i64::MIN), Always),
         key("retention.ms", "604800000", Long(-1), Always),
-        key("segment.bytes", "1073741824", Int(14), Override),
+        key("segment.bytes", "1073741824", Int(14), Always),
         key("segment.index.bytes", "10485760", Int(4), Override),
         key("segment.jitter.ms", "0", Long(0), Override),
-        key("segment.ms", "604800000", Long(1), Override),
+        key("segment.ms", "604800000", Long(1), Always),
         key("unclean.leader.election.enable", "false", Boolean, Never),
     ]
 };
@@ -110,12 +112,44 @@ impl TopicKey {
     }
 }
 
+/// When segments are rolled and deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retention {
+    pub ms: Option<i64>,
+    pub bytes: Option<u64>,
+    pub segment_ms: i64,
+}
+
+/// When and how a topic is compacted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cleaning {
+    pub delete_retention_ms: i64,
+    pub lag_ms_min: i64,
+    pub lag_ms_max: i64,
+    pub dirty_ratio: f64,
+}
+
+/// A client's change to one key.
+#[derive(Clone, Debug)]
+pub enum Edit {
+    Set(String),
+    Delete,
+    Append(String),
+    Subtract(String),
+}
+
 /// A topic's settings: what is set, and the values that the node acts on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TopicConfig {
     pub overrides: Properties,
-    pub compacts: bool,
+    /// Whether the cleanup policy has `delete`.
+    pub deletes: bool,
+    pub retention: Retention,
+    /// There if the cleanup policy has `compact`.
+    pub cleaning: Option<Cleaning>,
     pub delete_retention_ms: i64,
+    /// Without one, the node's `log.segment.bytes` counts.
+    pub segment_bytes: Option<usize>,
     pub message_bytes_max: usize,
     pub log_append_time: bool,
     pub timestamp_before_ms_max: i64,
@@ -131,14 +165,59 @@ impl TopicConfig {
         })
     }
 
+    /// `overrides` after a client's `edits`, checked.
+    pub fn edit(mut overrides: Properties, edits: &[(String, Edit)]) -> Result<Properties, String> {
+        for (name, edit) in edits {
+            let list_key = TopicKey::find(name).filter(|key| matches!(key.kind, Kind::Choices(_)));
+            let (Edit::Set(given) | Edit::Append(given) | Edit::Subtract(given)) = edit else {
+                overrides = overrides.iter().filter(|(key, _)| key != name).collect();
+                continue;
+            };
+            let value = match (edit, list_key) {
+                (Edit::Set(_), _) => given.clone(),
+                (_, None) => return Err(format!("{name:?} is not a list")),
+                (_, Some(key)) => {
+                    let others = list(Self::value(&overrides, key))
+                        .filter(|item| list(given).all(|named| named != *item));
+                    others
+                        .chain(list(given).filter(|_| matches!(edit, Edit::Append(_))))
+                        .collect::<Vec<_>>()
+                        .join(",")
+                }
+            };
+            overrides.set(name, &value);
+        }
+        Self::check(&overrides).map(|()| overrides)
+    }
+
     /// `overrides` must have been checked.
     pub fn new(overrides: Properties) -> Self {
         let text =
             |name| Self::value(&overrides, TopicKey::find(name).expect("the key is in the table"));
         let number = |name| text(name).parse::<i64>().unwrap_or(i64::MAX);
-        Self {
-            compacts: list(text("cleanup.policy")).any(|policy| policy == "compact"),
+        let has_policy = |wanted| list(text("cleanup.policy")).any(|policy| policy == wanted);
+        let limit = |name| Some(number(name)).filter(|&limit| limit >= 0 && has_policy("delete"));
+        let cleaning = has_policy("compact").then(|| Cleaning {
             delete_retention_ms: number("delete.retention.ms"),
+            lag_ms_min: number("min.compaction.lag.ms"),
+            lag_ms_max: number("max.compaction.lag.ms"),
+            dirty_ratio: text("min.cleanable.dirty.ratio").parse().unwrap_or(1.0),
+        });
+        // Only sealed segments are compacted, so none may stay open for longer than a record may wait.
+        let segment_ms =
+            number("segment.ms").min(cleaning.map_or(i64::MAX, |cleaning| cleaning.lag_ms_max));
+        Self {
+            deletes: has_policy("delete"),
+            retention: Retention {
+                ms: limit("retention.ms"),
+                bytes: limit("retention.bytes").map(|bytes| bytes as u64),
+                segment_ms,
+            },
+            cleaning,
+            delete_retention_ms: number("delete.retention.ms"),
+            segment_bytes: overrides
+                .get("segment.bytes")
+                .map(|_| (number("segment.bytes") as usize).max(SEGMENT_BYTES_MIN)),
             message_bytes_max: number("max.message.bytes") as usize,
             log_append_time: text("message.timestamp.type") == "LogAppendTime",
             timestamp_before_ms_max: number("message.timestamp.before.max.ms"),

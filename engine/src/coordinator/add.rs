@@ -33,12 +33,15 @@ pub(super) async fn add<D: Destination>(
         .survey(&[], |topic| subscription.matches(topic))
         .await
         .map_err(|error| Refusal(source::unreachable(error)))?;
+    let starts = surveyor.start_offsets(&survey, call.from).await;
+    let starts =
+        starts.map_err(|error| Refusal(format!("cannot find where --from starts: {error}")))?;
 
     let mut coordinator = shared.lock().await;
     if coordinator.config_of(&call.mirror)? != config {
         refuse!("the mirror {} was altered meanwhile; try again", call.mirror);
     }
-    let outcome = coordinator.add_topics(&call, subscription, &survey).await;
+    let outcome = coordinator.add_topics(&call, subscription, &survey, &starts).await;
     if outcome.is_err() {
         // This opens again what was closed for writes.
         coordinator.settle().await;
@@ -61,6 +64,7 @@ impl<D: Destination> Coordinator<D> {
         call: &AddTopicsToMirror,
         subscription: Subscription,
         survey: &Survey,
+        starts: &HashMap<TopicPartition, i64>,
     ) -> Result<Outcome, Refusal> {
         let catalog = self.destination.catalog();
         let name = Arc::clone(self.state.mirror(&call.mirror)?.0);
@@ -103,7 +107,11 @@ impl<D: Destination> Coordinator<D> {
             let event = |partition| {
                 let partition = TopicPartition { topic: Arc::clone(topic), partition };
                 let failovers = findings.failovers.get(&partition).copied().unwrap_or(0);
-                Event::Add { from: call.from, cut: orders.get(&partition).copied(), failovers }
+                Event::Add {
+                    start: starts.get(&partition).copied(),
+                    cut: orders.get(&partition).copied(),
+                    failovers,
+                }
             };
             planner
                 .attach(topic, &survey.view.topics[topic], &survey.details[topic], event)
@@ -124,7 +132,7 @@ impl<D: Destination> Coordinator<D> {
             if call.dry_run { cuts } else { self.fence(cuts, call.truncate, &notes).await? };
 
         if survey.view.topics.contains_key(TRANSACTION_STATE_TOPIC) {
-            notes.push("the source has transactional producers. Their records are copied, but after a failover a standalone node takes no transactions".into());
+            notes.push("the source cluster has had transactional producers. Their records are copied, but after a failover a standalone node takes no transactions".into());
         }
         Ok(Outcome { notes, ..self.conclude(changes, &topics, &cuts, call.dry_run).await? })
     }
@@ -156,8 +164,11 @@ impl<D: Destination> Coordinator<D> {
             lmo.source_cluster_id == cluster_id && lmo.source_topic_id.as_ref() == Some(&topic_id)
         });
         let theirs: HashMap<_, _> = about_us.map(|lmo| (lmo.partition, lmo)).collect();
-        let compacted = local.config.compacts
-            || details.config.clone().is_ok_and(|config| TopicConfig::new(config).compacts);
+        let compacted = local.config.cleaning.is_some()
+            || details
+                .config
+                .clone()
+                .is_ok_and(|config| TopicConfig::new(config).cleaning.is_some());
         for (partition, log) in (0..).zip(&local.partitions) {
             let key = LmoKey {
                 topic_id: local.id,

@@ -17,7 +17,7 @@ use crate::protocol::admin::{
     Refusal, RemoveTopicsFromMirror, to_json,
 };
 use crate::server::Request;
-use crate::state::commands::refuse;
+use crate::state::commands::some_of;
 use crate::state::{Change, Handover, PartitionState, State};
 use crate::sync::topics::mismatch;
 
@@ -131,14 +131,7 @@ async fn create<D: Destination>(
 
 impl<D: Destination> Coordinator<D> {
     async fn alter(&mut self, call: AlterMirror) -> Result<Outcome, Refusal> {
-        let Some(mirror) = &call.mirror else { refuse!("say which mirror to alter") };
-        self.conclude(
-            self.state.plan_alter(mirror, &call.set, &call.delete)?,
-            &[],
-            &[],
-            call.dry_run,
-        )
-        .await
+        self.conclude(self.state.plan_alter(&call)?, &[], &[], call.dry_run).await
     }
 
     async fn delete(&mut self, call: DeleteMirror) -> Result<Outcome, Refusal> {
@@ -167,20 +160,43 @@ impl<D: Destination> Coordinator<D> {
         let skipped = self.sources.get(name).into_iter().flat_map(|watched| &watched.skipped);
         let skipped = skipped
             .filter(|(topic, _)| call.topics.as_ref().is_none_or(|pattern| pattern.matches(topic)));
-        let notes = skipped
+        let mut notes: Vec<_> = skipped
             .map(|(topic, reason)| format!("the topic {topic} was not mirrored: {reason}"))
             .collect();
 
         if !call.dry_run {
-            tracing::info!("mirror {name}: failing over {} topics", topics.len());
+            tracing::info!("mirror {name}: failing over {}", some_of(&topics));
             self.destination.prepare_failover().await;
+            if call.latest_offsets {
+                self.release_latest_offsets(&call.mirror, &topics);
+            }
+            self.sync_offsets().await;
         }
+        notes.extend(self.offsets_note(call));
         let mut outcome =
             Outcome { notes, ..self.conclude(changes, &topics, &[], call.dry_run).await? };
         if call.dry_run {
             self.foresee_handovers(&mut outcome.partitions).await;
         }
         Ok(outcome)
+    }
+
+    /// Says how old the groups' offsets are, since consumers will read what came after them again.
+    fn offsets_note(&self, call: &RemoveTopicsFromMirror) -> Option<String> {
+        let sync = self
+            .sources
+            .get(call.mirror.as_str())
+            .filter(|_| call.promote.is_none() && !call.latest_offsets)?
+            .sync_status();
+        let age = sync
+            .offset_sync_age_ms
+            .map_or("of unknown age".into(), |ms| format!("up to {:.1} s old", ms as f64 / 1000.0));
+        let reason = sync.offsets_held_back_by.map(|partition| {
+            format!(
+                "; newer ones were held back, since {partition} lacks what may have come of them"
+            )
+        });
+        Some(format!("group offsets are {age}{}", reason.unwrap_or_default()))
     }
 
     /// Fills in what a failover would decide now.
@@ -202,7 +218,9 @@ impl<D: Destination> Coordinator<D> {
                 .await
             {
                 Ok(ending) => row.show(self.handover(entry, &ending, Instant::now())),
-                Err(error) => row.error_message = Some(error),
+                Err(error) => {
+                    (row.state, row.error_message) = (PartitionState::Stopping, Some(error))
+                }
             }
         }
     }

@@ -96,11 +96,18 @@ impl<D: Destination> Coordinator<D> {
         self.destination
             .close_for_writes(all.iter().map(|work| Arc::clone(&work.log)).collect())
             .await;
+        let ends = all
+            .iter()
+            .filter_map(|work| Some((work.partition.clone(), work.record.cut?.end.unwrap_or(0))));
+        self.destination.lower_offsets(ends.collect()).await?;
         let prepared = self.step(all, |work, writer| {
             work.record.cut.map_or(Ok(()), |cut| writer.cut(cut.end))?;
             writer
                 .begin_mirroring(work.record.cut.and_then(|cut| cut.source_epoch), clock::now_ms());
-            Ok(())
+            work.record
+                .start
+                .filter(|_| work.log.position().is_none())
+                .map_or(Ok(()), |start| writer.start_at(start))
         });
         let prepared = prepared.await;
 
@@ -122,6 +129,8 @@ impl<D: Destination> Coordinator<D> {
             );
         }
         self.commit(changes).await?;
+        self.cuts += u64::from(prepared.iter().any(|(work, ())| work.record.cut.is_some()));
+        self.watch_sources();
         self.place_partitions().await;
         Ok(())
     }
@@ -139,6 +148,10 @@ impl<D: Destination> Coordinator<D> {
 
         let mut decided = self.work_in(PartitionState::Stopping);
         decided.retain(|work| work.record.handover.is_some());
+        let ends = decided.iter().filter_map(|work| {
+            Some((work.partition.clone(), work.record.handover.as_ref()?.last_mirrored_offset?))
+        });
+        self.destination.lower_offsets(ends.collect()).await?;
         let ended = self.step(decided, |work, writer| {
             let cut = work.record.handover.as_ref().and_then(|handover| handover.cut.as_ref());
             match cut

@@ -108,7 +108,15 @@ impl<D: Destination> Coordinator<D> {
                 ..Description::default()
             });
         }
-        rows.iter_mut().for_each(|row| row.mirror = mirror.to_string());
+        let sync = watched.map(Watched::sync_status).unwrap_or_default();
+        for row in &mut rows {
+            row.mirror = mirror.to_string();
+            row.sync = if row.state == PartitionState::Stopped {
+                Default::default()
+            } else {
+                sync.clone()
+            };
+        }
         rows
     }
 
@@ -145,6 +153,7 @@ impl<D: Destination> Coordinator<D> {
         let age = |at: Option<Instant>| at.map(|at| at.elapsed().as_millis() as u64);
         Description {
             mirror: String::new(),
+            sync: Default::default(),
             topic: Some(entry.name.to_string()),
             partition: Some(partition.partition),
             source_offset,

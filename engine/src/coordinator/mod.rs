@@ -12,6 +12,7 @@ mod admin;
 mod cutover;
 mod cuts;
 mod describe;
+mod groups;
 mod own_topics;
 mod placement;
 mod promote;
@@ -29,17 +30,21 @@ use placement::Placement;
 use source::{Observation, Watched};
 use tokio::sync::Mutex;
 
-use crate::crash;
+use crate::config::NodeConfig;
 use crate::destination::{Destination, TopicSpec};
-use crate::fetcher::{Command, Finding, Report};
+use crate::fetcher::{Command, Finding, Report, Throttle};
 use crate::id::{TopicPartition, is_internal};
 use crate::log::LogError;
 use crate::protocol::admin::Refusal;
 use crate::server::Request;
 use crate::state::{Change, Event, PartitionState, Seed, State};
+use crate::{clock, crash};
 
 /// How soon a step that has failed is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How often group offsets that wait for the copy are looked at.
+const OFFSETS_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What the coordinator hears from the shards.
 pub struct Inputs {
@@ -49,15 +54,17 @@ pub struct Inputs {
 
 /// What the coordinator works with.
 pub struct Surroundings {
-    pub node_id: i32,
-    pub refresh_interval: Duration,
+    pub config: NodeConfig,
+    pub throttle: Arc<Throttle>,
     pub pool: Pool,
     pub shards: Vec<Sender<Command>>,
 }
 
 struct Coordinator<D> {
-    node_id: i32,
-    refresh_interval: Duration,
+    config: NodeConfig,
+    throttle: Arc<Throttle>,
+    /// Counts the rounds in which logs were cut, after which all group offsets are compared again.
+    cuts: u64,
     pool: Pool,
     destination: D,
     state: State,
@@ -93,8 +100,9 @@ pub async fn start<D: Destination>(
 ) -> Result<Started<D>, Refusal> {
     let (sender, observations) = mailbox::bounded(16);
     let mut coordinator = Coordinator {
-        node_id: around.node_id,
-        refresh_interval: around.refresh_interval,
+        config: around.config,
+        throttle: around.throttle,
+        cuts: 0,
         pool: around.pool,
         destination,
         state,
@@ -116,8 +124,7 @@ impl<D: Destination> Started<D> {
     pub async fn run(mut self, mut inputs: Inputs, stop: impl Future<Output = ()>) {
         let mut stop = std::pin::pin!(stop);
         let mut requests = tokio::task::JoinSet::new();
-        let mut retries = tokio::time::interval(RETRY_INTERVAL);
-        retries.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let [mut retries, mut offsets] = [RETRY_INTERVAL, OFFSETS_INTERVAL].map(clock::ticks);
         loop {
             tokio::select! {
                 () = &mut stop => break,
@@ -132,6 +139,7 @@ impl<D: Destination> Started<D> {
                     let reports = std::iter::once(first).chain(std::iter::from_fn(|| inputs.reports.try_receive()));
                     coordinator.handle_reports(reports.collect()).await;
                 }
+                _ = offsets.tick() => self.shared.lock().await.sync_offsets().await,
                 _ = retries.tick() => {
                     let mut coordinator = self.shared.lock().await;
                     if coordinator.unsettled.is_some() || !coordinator.stuck.is_empty() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kafka_protocol::ResponseError;
 
 use super::Coordinator;
-use crate::config::{Properties, TopicConfig};
+use crate::config::{Edit, Properties, TopicConfig};
 use crate::destination::{Destination, TopicSpec};
 use crate::id::{Id, is_internal, is_legal_name};
 use crate::server::{Denial, TopicChange, TopicChanges, read_only, storage};
@@ -32,6 +32,8 @@ impl<D: Destination> Coordinator<D> {
                     outcomes.push(self.delete_topic(&name).await);
                     continue;
                 }
+                TopicChange::Grow(partitions) => self.plan_growth(&name, partitions, &mut room),
+                TopicChange::Configure(edits) => self.plan_edits(&name, &edits),
                 TopicChange::Create { partitions, config } => {
                     self.plan_creation(&name, partitions, config, &mut room)
                 }
@@ -79,6 +81,35 @@ impl<D: Destination> Coordinator<D> {
             config,
             mirror_name: None,
         })
+    }
+
+    fn plan_growth(
+        &self,
+        name: &str,
+        partitions: i32,
+        room: &mut usize,
+    ) -> Result<TopicSpec, Denial> {
+        let spec = self.own_topic(name)?;
+        if partitions <= spec.partitions {
+            return Err((
+                ResponseError::InvalidPartitions,
+                format!("the topic has {} partitions already", spec.partitions),
+            ));
+        }
+        take_room(room, partitions - spec.partitions).map(|()| TopicSpec { partitions, ..spec })
+    }
+
+    fn plan_edits(&self, name: &str, edits: &[(String, Edit)]) -> Result<TopicSpec, Denial> {
+        let spec = self.own_topic(name)?;
+        if edits.iter().any(|(key, _)| key.starts_with("mirror.")) {
+            return Err((
+                ResponseError::PolicyViolation,
+                "the mirror.* keys are changed with `kmirror add`, `failover` and `alter`".into(),
+            ));
+        }
+        let config = TopicConfig::edit(spec.config.clone(), edits)
+            .map_err(|problem| (ResponseError::InvalidConfig, problem))?;
+        Ok(TopicSpec { config, ..spec })
     }
 
     /// The topic, if a client may change it.

@@ -7,7 +7,7 @@ use kmirror_io::mailbox::Sender;
 
 use super::Coordinator;
 use crate::destination::Destination;
-use crate::fetcher::{Assignment, Command, Source, Status};
+use crate::fetcher::{Assignment, Command, Laggard, Source, Status};
 use crate::id::TopicPartition;
 use crate::state::{Entry, PartitionState};
 
@@ -15,7 +15,12 @@ struct Placed {
     shard: usize,
     generation: u64,
     source: Arc<Source>,
-    tombstone_life_ms: Option<i64>,
+    /// The settings that it was started with.
+    terms: (Option<i64>, bool),
+}
+
+fn terms(assignment: &Assignment) -> (Option<i64>, bool) {
+    (assignment.tombstone_life_ms, assignment.throttled)
 }
 
 /// A shard's mailbox closes only when the node stops, so a failed send needs no handling here.
@@ -42,6 +47,14 @@ impl Placement {
         }
     }
 
+    pub(super) async fn laggards(&self) -> Vec<Laggard> {
+        let mut laggards = Vec::new();
+        for shard in &self.shards {
+            laggards.extend(shard.ask(Command::Laggards).await.unwrap_or_default());
+        }
+        laggards
+    }
+
     pub(super) fn last_status(&self, partition: &TopicPartition) -> Option<&Status> {
         self.statuses.get(partition)
     }
@@ -50,14 +63,12 @@ impl Placement {
     async fn converge(&mut self, wanted: Vec<(Arc<Source>, Assignment)>) {
         let sources: HashMap<_, _> = wanted
             .iter()
-            .map(|(source, assignment)| {
-                (&assignment.partition, (source, assignment.tombstone_life_ms))
-            })
+            .map(|(source, assignment)| (&assignment.partition, (source, terms(assignment))))
             .collect();
         let mut stops = vec![Vec::new(); self.shards.len()];
         let unwanted = |partition: &TopicPartition, placed: &mut Placed| {
-            sources.get(partition).is_none_or(|&(source, life_ms)| {
-                !Arc::ptr_eq(source, &placed.source) || life_ms != placed.tombstone_life_ms
+            sources.get(partition).is_none_or(|&(source, terms)| {
+                !Arc::ptr_eq(source, &placed.source) || terms != placed.terms
             })
         };
         self.placed
@@ -87,7 +98,7 @@ impl Placement {
                 shard,
                 generation: self.generations,
                 source: Arc::clone(&source),
-                tombstone_life_ms: assignment.tombstone_life_ms,
+                terms: terms(&assignment),
             };
             self.statuses.remove(&assignment.partition);
             self.placed.insert(assignment.partition.clone(), placed);
@@ -104,6 +115,8 @@ impl Placement {
 impl<D: Destination> Coordinator<D> {
     /// Gives every partition that is mirroring to a shard, and takes every other away.
     pub(super) async fn place_partitions(&mut self) {
+        let rate = self.state.throttled_rate.or(self.config.throttled_rate);
+        self.throttle.set_rate(rate);
         let (catalog, mut wanted) = (self.destination.catalog(), Vec::new());
         for (name, topic) in &self.state.topics {
             let Some(watched) = self.sources.get(&topic.mirror.name) else { continue };
@@ -114,7 +127,9 @@ impl<D: Destination> Coordinator<D> {
                 .entries_of(name)
                 .filter(|entry| entry.record.state == PartitionState::Mirroring)
             {
-                let (partition, start_from) = (entry.partition(), entry.record.start_from);
+                let partition = entry.partition();
+                let throttled = rate.is_some()
+                    && topic.throttled.contains(partition.partition, self.config.node_id);
                 match catalog.log(&partition).cloned() {
                     Ok(log) => {
                         let assignment = Assignment {
@@ -122,8 +137,9 @@ impl<D: Destination> Coordinator<D> {
                             generation: 0,
                             log,
                             source_topic_id,
-                            start_from,
+
                             tombstone_life_ms,
+                            throttled,
                         };
                         wanted.push((Arc::clone(&watched.source), assignment));
                     }

@@ -23,6 +23,11 @@ struct Quiet {
 }
 
 impl Quiet {
+    /// When the last partition's quiet period ends.
+    fn over_at(&self) -> Option<Instant> {
+        self.marks.values().map(|&(_, since)| since + self.period).max()
+    }
+
     /// Why `partition` is not ready, if it is not.
     fn check(
         &mut self,
@@ -48,10 +53,14 @@ impl Quiet {
             .filter(|&at| at.saturating_duration_since(mark.1) >= self.period && at >= mark.1)
         {
             Some(_) if copy_end >= source_end => Ok(()),
-            _ if now < mark.1 + self.period => Err(format!(
-                "the source is still being written to, or has not been quiet for {:.1?}",
-                self.period
-            )),
+            _ if now < mark.1 + self.period
+                || (copy_end >= source_end && status.note.is_none()) =>
+            {
+                Err(format!(
+                    "the source is still being written to, or has not been quiet for {:.1?}",
+                    self.period
+                ))
+            }
             _ => Err(status.note.clone().unwrap_or_else(|| {
                 format!("the copy lags by {} offsets", (source_end - copy_end).max(0))
             })),
@@ -91,7 +100,9 @@ pub(super) async fn promote<D: Destination>(
                     Some("the mirror was altered".into())
                 }
                 Ok(survey) => {
-                    coordinator.handle_survey(&Arc::from(call.mirror.as_str()), survey).await?;
+                    coordinator
+                        .handle_survey(&Arc::from(call.mirror.as_str()), survey, true)
+                        .await?;
                     coordinator.obstacle(call, &mut quiet).await?
                 }
                 Err(error) => Some(source::unreachable(error)),
@@ -106,6 +117,19 @@ pub(super) async fn promote<D: Destination>(
 }
 
 impl<D: Destination> Coordinator<D> {
+    /// Why the commits that the source had at `time` are not all here, if they are not.
+    fn offsets_obstacle(&self, mirror: &str, time: Instant) -> Option<String> {
+        let groups = &self.sources.get(mirror)?.groups;
+        let waiting =
+            groups.held_back_by.as_ref().map(|partition| format!("they wait for {partition}"));
+        let reason = groups
+            .error()
+            .or(waiting)
+            .unwrap_or_else(|| "they have not been read again yet".into());
+        (groups.synced_as_of() < Some(time))
+            .then(|| format!("the group offsets are not synced: {reason}"))
+    }
+
     /// What a promotion still has to wait for. It fails if waiting is of no use.
     async fn obstacle(
         &mut self,
@@ -129,9 +153,14 @@ impl<D: Destination> Coordinator<D> {
                     quiet.check(&partition, status, log.bounds().end, now)
                 }),
             };
-            obstacle = obstacle.or(ready.err().map(|reason| format!("{partition}: {reason}")));
+            // The partition that was written to last is the one that the others wait for.
+            let since = quiet.marks.get(&partition).map_or(now, |&(_, since)| since);
+            obstacle =
+                obstacle.max(ready.err().map(|reason| (since, format!("{partition}: {reason}"))));
         }
-        Ok(obstacle)
+        Ok(obstacle
+            .map(|(_, reason)| reason)
+            .or_else(|| self.offsets_obstacle(&call.mirror, quiet.over_at()?)))
     }
 }
 

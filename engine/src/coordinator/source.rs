@@ -12,11 +12,12 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::Coordinator;
+use super::groups::{GroupSync, ReaderSetup, Round};
 use crate::client::{ClientError, ClientSettings, Cluster, ClusterView, backoff};
-use crate::config::MirrorConfig;
+use crate::config::{MirrorConfig, NodeConfig};
 use crate::destination::Destination;
 use crate::fetcher::Source;
-use crate::protocol::admin::Refusal;
+use crate::protocol::admin::{Refusal, SyncStatus};
 use crate::state::MirrorRecord;
 use crate::sync::survey::{Survey, Surveyor};
 use crate::sync::topics;
@@ -26,11 +27,19 @@ const REFRESH_INTERVAL_MIN: Duration = Duration::from_millis(100);
 /// How soon the source is asked again about a topic that is missing.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+const HELD_BACK: Duration = Duration::from_secs(2);
+
 /// The outcome of one look at a source.
 pub(super) struct Observation {
-    mirror: Arc<str>,
-    serial: u64,
-    survey: Result<Survey, ClientError>,
+    pub(super) mirror: Arc<str>,
+    pub(super) serial: u64,
+    pub(super) news: News,
+}
+
+pub(super) enum News {
+    /// With whether it has read the settings of all topics.
+    Topics(Result<Survey, ClientError>, bool),
+    Offsets(Round),
 }
 
 /// Which of a source's topics matter.
@@ -39,6 +48,7 @@ pub(super) struct Interest {
     mirror: MirrorRecord,
     /// Sorted.
     pub(super) mirrored: Vec<Arc<str>>,
+    pub(super) cuts: u64,
 }
 
 impl Interest {
@@ -59,9 +69,13 @@ impl Interest {
 
 /// A source, and the task that surveys it.
 pub(super) struct Watched {
-    /// Tells this source from the one that the mirror had before.
-    serial: u64,
     pub(super) source: Arc<Source>,
+    /// Its serial number tells this source from the one that the mirror had before.
+    setup: ReaderSetup,
+    pub(super) groups: GroupSync,
+    /// When the topics, and all their settings, were last brought in line.
+    topics_as_of: Option<Instant>,
+    configs_as_of: Option<Instant>,
     pub(super) error: Option<String>,
     pub(super) skipped: Vec<(Arc<str>, String)>,
     /// Why the settings of these topics cannot be read.
@@ -69,7 +83,6 @@ pub(super) struct Watched {
     /// The latest view, even if it is of the wrong cluster.
     pub(super) seen: Option<Arc<ClusterView>>,
     view: watch::Sender<Option<Arc<ClusterView>>>,
-    interest: Rc<RefCell<Interest>>,
     task: JoinHandle<()>,
 }
 
@@ -78,7 +91,7 @@ impl Watched {
         mirror: Arc<str>,
         config: MirrorConfig,
         mut surveyor: Surveyor,
-        interval: Duration,
+        node: &NodeConfig,
         observations: Sender<Observation>,
     ) -> Self {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
@@ -92,6 +105,19 @@ impl Watched {
         });
         let interest = Rc::<RefCell<Interest>>::default();
 
+        let settings = ClientSettings::of(
+            &source.config,
+            format!("broker-{}-groups-mirror-{mirror}", node.node_id),
+        );
+        let setup = ReaderSetup {
+            source: Arc::clone(&source),
+            settings,
+            serial,
+            interest: Rc::clone(&interest),
+            interval: node.groups_sync_interval,
+            observations: observations.clone(),
+        };
+        let interval = node.metadata_refresh;
         let (refresh, current) = (Arc::clone(&source.refresh), Rc::clone(&interest));
         let task = tokio::task::spawn_local(async move {
             let (mut failures, mut due) = (0, Instant::now());
@@ -103,7 +129,11 @@ impl Watched {
                     due = Instant::now() + interval;
                 }
                 let _ = observations
-                    .send(Observation { mirror: Arc::clone(&mirror), serial, survey })
+                    .send(Observation {
+                        mirror: Arc::clone(&mirror),
+                        serial,
+                        news: News::Topics(survey, thorough),
+                    })
                     .await;
                 tokio::time::sleep(backoff(failures).max(REFRESH_INTERVAL_MIN)).await;
                 if failures == 0 {
@@ -117,14 +147,16 @@ impl Watched {
             }
         });
         Self {
-            serial,
             source,
+            setup,
+            groups: GroupSync::default(),
+            topics_as_of: None,
+            configs_as_of: None,
             error: None,
             skipped: Vec::new(),
             config_errors: BTreeMap::new(),
             seen: None,
             view,
-            interest,
             task,
         }
     }
@@ -137,7 +169,36 @@ impl Watched {
                 view.cluster_id
             );
         }
+        self.groups.follow(&view, &self.setup);
         self.view.send_replace(Some(view));
+    }
+
+    pub(super) fn sync_status(&self) -> SyncStatus {
+        let age = |at: Option<Instant>| at.map(|at| at.elapsed().as_millis() as u64);
+        let config_error = self
+            .config_errors
+            .first_key_value()
+            .map(|(topic, error)| format!("the settings of {topic}: {error}"));
+        let offset_age = age(self.groups.synced_as_of());
+        // Offsets always wait for a poll or two. That is not worth naming a partition for.
+        let is_late = offset_age
+            .is_none_or(|ms| u128::from(ms) > (self.setup.interval + HELD_BACK).as_millis());
+        SyncStatus {
+            topics_sync_age_ms: age(self.topics_as_of),
+            config_sync_age_ms: age(self.configs_as_of),
+            offset_sync_age_ms: offset_age,
+            sync_error: self
+                .error
+                .clone()
+                .or_else(|| self.groups.error().map(|error| format!("group offsets: {error}")))
+                .or(config_error),
+            offsets_held_back_by: self
+                .groups
+                .held_back_by
+                .as_ref()
+                .filter(|_| is_late)
+                .map(ToString::to_string),
+        }
     }
 
     fn set_error(&mut self, error: Option<String>) {
@@ -161,9 +222,14 @@ pub(super) fn unreachable(error: ClientError) -> String {
 impl<D: Destination> Coordinator<D> {
     /// A surveyor with connections of its own.
     pub(super) fn surveyor(&self, mirror: &str, config: &MirrorConfig) -> Surveyor {
-        let settings =
-            ClientSettings::of(config, format!("broker-{}-metadata-mirror-{mirror}", self.node_id));
-        Surveyor::new(Cluster::new(config.bootstrap.clone(), settings))
+        let settings = ClientSettings::of(
+            config,
+            format!("broker-{}-metadata-mirror-{mirror}", self.config.node_id),
+        );
+        Surveyor::new(
+            Cluster::new(config.bootstrap.clone(), settings),
+            config.properties_exclude.clone(),
+        )
     }
 
     pub(super) fn config_of(&self, mirror: &str) -> Result<MirrorConfig, Refusal> {
@@ -176,7 +242,11 @@ impl<D: Destination> Coordinator<D> {
     pub(super) fn interest(&self, mirror: &str) -> Interest {
         let mirrored =
             self.state.active_topics_of(mirror).map(|(topic, _)| Arc::clone(topic)).collect();
-        Interest { mirror: self.state.mirrors.get(mirror).cloned().unwrap_or_default(), mirrored }
+        Interest {
+            mirror: self.state.mirrors.get(mirror).cloned().unwrap_or_default(),
+            mirrored,
+            cuts: self.cuts,
+        }
     }
 
     /// Watches the source of each mirror that has anything to copy, with its present settings.
@@ -195,27 +265,30 @@ impl<D: Destination> Coordinator<D> {
                         Arc::clone(name),
                         config,
                         surveyor,
-                        self.refresh_interval,
+                        &self.config,
                         self.observations.clone(),
                     )
                 });
-            watched.interest.replace(interest);
+            watched.setup.interest.replace(interest);
             self.sources.insert(Arc::clone(name), watched);
         }
     }
 
     pub(super) async fn handle_observation(
         &mut self,
-        Observation { mirror, serial, survey }: Observation,
+        Observation { mirror, serial, news }: Observation,
     ) {
         let Some(watched) =
-            self.sources.get_mut(&mirror).filter(|watched| watched.serial == serial)
+            self.sources.get_mut(&mirror).filter(|watched| watched.setup.serial == serial)
         else {
             return;
         };
-        match survey {
-            Ok(survey) => _ = self.handle_survey(&mirror, survey).await,
-            Err(error) => watched.set_error(Some(unreachable(error))),
+        match news {
+            News::Topics(Ok(survey), thorough) => {
+                _ = self.handle_survey(&mirror, survey, thorough).await
+            }
+            News::Topics(Err(error), _) => watched.set_error(Some(unreachable(error))),
+            News::Offsets(round) => watched.groups.handle_round(round),
         }
     }
 
@@ -224,6 +297,7 @@ impl<D: Destination> Coordinator<D> {
         &mut self,
         mirror: &Arc<str>,
         survey: Survey,
+        thorough: bool,
     ) -> Result<(), Refusal> {
         // A command's own survey can overtake the watcher's.
         let Some(watched) = self.sources.get(mirror) else { return Ok(()) };
@@ -254,6 +328,16 @@ impl<D: Destination> Coordinator<D> {
         // cluster whose ID is not on record.
         if self.state.mirrors[mirror].source_cluster_id.as_ref() == Some(&survey.view.cluster_id) {
             watched.publish(Arc::clone(&survey.view));
+        }
+        watched.config_errors.retain(|topic, _| {
+            self.state.topics.get(topic).is_some_and(|topic| !topic.mirror.removed)
+        });
+        if error.is_none() {
+            watched.topics_as_of = Some(survey.view.asked_at);
+            watched.configs_as_of = watched
+                .topics_as_of
+                .filter(|_| thorough && watched.config_errors.is_empty())
+                .or(watched.configs_as_of);
         }
         watched.seen = Some(survey.view);
         watched.set_error(error.clone());

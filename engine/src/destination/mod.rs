@@ -1,15 +1,18 @@
 //! Where the copy lives. The coordinator talks to a [`Destination`] and never asks which kind it is.
 
 mod catalog;
+mod offsets;
 mod standalone;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use catalog::{Catalog, Topic};
-pub use standalone::Standalone;
+pub use offsets::{Commit, Held, OffsetKey};
+pub use standalone::{GroupOffsets, Standalone};
 
 use crate::config::Properties;
-use crate::id::Id;
+use crate::id::{Id, TopicPartition};
 use crate::log::{Log, LogError};
 use crate::state::Change;
 
@@ -38,6 +41,16 @@ pub trait Destination: 'static {
 
     /// Deletes a topic with its records.
     async fn delete_topic(&self, name: &str) -> Result<(), LogError>;
+
+    /// What is committed for each of `keys`.
+    async fn held_offsets(&self, keys: &[OffsetKey]) -> Vec<Held>;
+
+    /// Stores each commit, unless what is held for its key has changed from what is given.
+    async fn replace_offsets(&self, writes: Vec<(OffsetKey, Held, Commit)>)
+    -> Result<(), LogError>;
+
+    /// Moves the commits that are above these offsets down to them. They then count as a mirror's.
+    async fn lower_offsets(&self, ends: HashMap<TopicPartition, i64>) -> Result<(), LogError>;
 
     /// Waits until `logs` are as safe as this destination can make them. A log for which that fails
     /// says why in [`Log::sync_error`].

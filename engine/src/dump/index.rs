@@ -8,6 +8,7 @@ use bytes::Buf;
 
 use super::segment::Segment;
 use super::{Damage, Item, Sink, Stop};
+use crate::log::{Aborted, Entry, OffsetEntry, TimeEntry};
 
 /// Decodes each entry of `SIZE` bytes, and asks `check` about it until one is wrong: the checks of
 /// later entries would rest on that one. Returns how many entries the file has room for.
@@ -74,8 +75,9 @@ fn ascends(previous: &mut Option<(i64, i64)>, entry: (i64, i64)) -> Result<(), S
 
 pub(super) fn dump_offsets(path: &Path, sink: &mut Sink) -> Result<(), Stop> {
     let (base, mut segment) = context(path)?;
-    let decode = |mut bytes: &[u8]| {
-        let (offset, position) = (base.saturating_add(bytes.get_u32().into()), bytes.get_u32());
+    let decode = |bytes: &[u8]| {
+        let entry = OffsetEntry::decode(base, bytes);
+        let (offset, position) = (entry.offset, entry.position as u32);
         ((offset, position), Item::OffsetEntry { offset, position })
     };
     let mut previous = None;
@@ -88,7 +90,7 @@ pub(super) fn dump_offsets(path: &Path, sink: &mut Sink) -> Result<(), Stop> {
             _ => Err(format!("no batch from position {position} on ends with offset {offset}")),
         }
     };
-    if walk::<8, _>(path, sink, decode, check)? == 0 {
+    if walk::<{ OffsetEntry::SIZE }, _>(path, sink, decode, check)? == 0 {
         sink.put(Item::EmptyIndex { path: &path.to_string_lossy() })?;
     }
     Ok(())
@@ -96,8 +98,8 @@ pub(super) fn dump_offsets(path: &Path, sink: &mut Sink) -> Result<(), Stop> {
 
 pub(super) fn dump_times(path: &Path, sink: &mut Sink) -> Result<(), Stop> {
     let (base, mut segment) = context(path)?;
-    let decode = |mut bytes: &[u8]| {
-        let (timestamp, offset) = (bytes.get_i64(), base.saturating_add(bytes.get_u32().into()));
+    let decode = |bytes: &[u8]| {
+        let TimeEntry { timestamp, offset } = TimeEntry::decode(base, bytes);
         ((timestamp, offset), Item::TimeEntry { timestamp, offset })
     };
     // The entries ascend, so one walk through the segment serves them all.
@@ -110,13 +112,14 @@ pub(super) fn dump_times(path: &Path, sink: &mut Sink) -> Result<(), Stop> {
             _ => Err(format!("no batch at offset {offset} has the timestamp {timestamp}")),
         }
     };
-    walk::<12, _>(path, sink, decode, check).map(drop)
+    walk::<{ TimeEntry::SIZE }, _>(path, sink, decode, check).map(drop)
 }
 
 pub(super) fn dump_aborted(path: &Path, sink: &mut Sink) -> Result<(), Stop> {
     let decode = |mut bytes: &[u8]| {
-        let (version, producer_id) = (bytes.get_i16(), bytes.get_i64());
-        let [first_offset, last_offset, last_stable_offset] = [(); 3].map(|()| bytes.get_i64());
+        let Aborted { producer_id, first_offset, last_offset, last_stable_offset } =
+            Aborted::decode(0, bytes);
+        let version = bytes.get_i16();
         let item = Item::AbortedTransaction {
             version,
             producer_id,
@@ -137,5 +140,5 @@ pub(super) fn dump_aborted(path: &Path, sink: &mut Sink) -> Result<(), Stop> {
             Ok(())
         }
     };
-    walk::<34, _>(path, sink, decode, check).map(drop)
+    walk::<{ Aborted::SIZE }, _>(path, sink, decode, check).map(drop)
 }

@@ -11,9 +11,10 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, Forgot
 use tokio::sync::Notify;
 use uuid::Uuid;
 
-use super::progress::{Progress, Route};
+use super::progress::{Limiter, Progress, Route};
 use super::router::{Router, Slot};
 use super::session::{Ask, Changes, Session};
+use super::throttle::Account;
 use crate::batch::ProducerIdMap;
 use crate::client::{ClientError, ClientSettings, Connection, Leader};
 use crate::config::MirrorConfig;
@@ -32,6 +33,7 @@ const LIVE_FETCH_BYTES_MAX: usize = 8 << 20;
 pub(super) struct LaneKey {
     pub(super) broker: i32,
     pub(super) committed: bool,
+    pub(super) throttled: bool,
     /// Zero for the live lane.
     pub(super) number: usize,
 }
@@ -68,7 +70,7 @@ pub(super) struct Lane {
     polling: Cell<bool>,
     /// When the last whole answer was asked for, and when it came.
     answered: Cell<Option<(Instant, Instant)>>,
-    throttled_until: Cell<Option<Instant>>,
+    throttled: Cell<Option<(Instant, Limiter)>>,
 }
 
 impl Lane {
@@ -79,7 +81,7 @@ impl Lane {
             changed: Notify::new(),
             polling: Cell::new(false),
             answered: Cell::new(None),
-            throttled_until: Cell::new(None),
+            throttled: Cell::new(None),
         });
         tokio::task::spawn_local(Rc::clone(&lane).run(router));
         lane
@@ -95,12 +97,23 @@ impl Lane {
                     router.shard.node_id, router.shard.index, router.source.mirror
                 );
                 let drive = async {
-                    let mut connection =
-                        Connection::open(address, &ClientSettings::of(config, client_id)).await?;
-                    connection.check_cluster(&view.cluster_id).await?;
+                    let connection =
+                        Connection::open(address, &ClientSettings::of(config, client_id))
+                            .await?
+                            .checked(&view.cluster_id)
+                            .await?;
                     let producer_ids =
                         ProducerIdMap::between(&view.cluster_id, &router.shard.cluster_id);
-                    Driver { lane: &self, router: &router, connection, producer_ids }.drive().await
+                    Driver {
+                        lane: &self,
+                        router: &router,
+                        connection,
+                        producer_ids,
+                        account: Account::default(),
+                        batch_size: 1,
+                    }
+                    .drive()
+                    .await
                 };
                 drive.await.map_err(|error| format!("broker {} at {error}", self.key.broker))
             }
@@ -177,7 +190,7 @@ impl Lane {
         progress: &mut Progress,
         log: Bounds,
     ) {
-        self.throttled_until.get().inspect(|&until| progress.handle_throttle(until));
+        self.throttled.get().inspect(|&(until, by)| progress.handle_throttle(until, by));
         if let Some((sent_at, answered_at)) = self.answered.get()
             && self.members.borrow().session.covered(partition, sent_at)
         {
@@ -192,6 +205,9 @@ pub(super) struct Driver<'a> {
     pub(super) router: &'a Rc<Router>,
     pub(super) connection: Connection,
     pub(super) producer_ids: ProducerIdMap,
+    account: Account,
+    /// The size of a recent batch.
+    pub(super) batch_size: usize,
 }
 
 impl Driver<'_> {
@@ -199,15 +215,22 @@ impl Driver<'_> {
     async fn drive(mut self) -> Result<(), ClientError> {
         let version_max = self.connection.version::<FetchRequest>()?;
         loop {
+            let has_work = !self.lane.members.borrow().session.is_empty();
+            let allowance = if self.lane.key.throttled && has_work {
+                self.wait_for_turn().await
+            } else {
+                usize::MAX
+            };
             let invited = std::mem::take(&mut self.lane.members.borrow_mut().invited);
             invited.values().for_each(|slot| self.router.place(slot, Instant::now()));
             self.place_logs().await?;
-            if !self.check_newcomers(version_max).await? {
-                continue;
-            }
+            while !self.check_newcomers(version_max).await? {}
 
             if !self.lane.members.borrow().session.is_empty() {
-                self.fetch(version_max).await?;
+                // Partitions that have come since the turn was passed over wait for the next.
+                if has_work || !self.lane.key.throttled {
+                    self.fetch(version_max, allowance).await?;
+                }
             } else if self.lane.len() == 0
                 && tokio::time::timeout(IDLE_TIMEOUT, self.lane.changed.notified()).await.is_err()
                 && self.lane.len() == 0
@@ -219,7 +242,26 @@ impl Driver<'_> {
         }
     }
 
-    async fn fetch(&mut self, version_max: i16) -> Result<(), ClientError> {
+    /// Waits until the node's throttle lets the lane fetch, and returns how much.
+    async fn wait_for_turn(&mut self) -> usize {
+        loop {
+            let now = Instant::now();
+            match self.router.shard.throttle.ask(&mut self.account, self.lane.key.is_backlog(), now)
+            {
+                // An answer is cut off at the size asked for, and the piece of a batch is wasted.
+                Ok(share) => {
+                    return (share / self.batch_size).max(1) * self.batch_size
+                        + self.batch_size / 8;
+                }
+                Err(wait) => {
+                    self.lane.throttled.set(Some((now + wait, Limiter::Node)));
+                    tokio::time::sleep(wait).await;
+                }
+            }
+        }
+    }
+
+    async fn fetch(&mut self, version_max: i16, allowance: usize) -> Result<(), ClientError> {
         let (key, config) = (self.lane.key, &self.router.source.config);
         let sent_at = Instant::now();
         let changes = self.lane.members.borrow_mut().session.next_request(sent_at);
@@ -234,16 +276,23 @@ impl Driver<'_> {
         let request = request(&changes, version)
             .with_max_wait_ms(wait.as_millis() as i32)
             .with_min_bytes(1)
-            .with_max_bytes(max_bytes as i32)
+            .with_max_bytes(max_bytes.min(allowance) as i32)
             .with_isolation_level(key.committed.into());
 
         self.lane.polling.set(true);
         self.connection.send(&request, version, wait).await?;
         let answer = self.receive(version, changes.epoch != 0).await?;
+        if key.throttled {
+            self.router.shard.throttle.settle(
+                &mut self.account,
+                answer.size,
+                if key.is_backlog() { self.lane.len() } else { 1 },
+            );
+        }
         if !answer.throttle.is_zero() {
             // The broker reads nothing from this connection until the time is up.
             let until = Instant::now() + answer.throttle;
-            self.lane.throttled_until.set(Some(until));
+            self.lane.throttled.set(Some((until, Limiter::Source)));
             tokio::time::sleep_until(until.into()).await;
         } else if answer.complete {
             self.lane.answered.set(Some((sent_at, Instant::now())));

@@ -5,11 +5,11 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use kafka_protocol::error::ParseResponseErrorCode;
-use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
-use kafka_protocol::messages::{FetchRequest, ListOffsetsRequest, OffsetForLeaderEpochRequest};
+use kafka_protocol::messages::{FetchRequest, OffsetForLeaderEpochRequest};
 
 use super::Finding;
 use super::lane::{Driver, request};
@@ -17,10 +17,10 @@ use super::receive::lost_tail;
 use super::router::{Router, Slot};
 use super::session::{Ask, Changes};
 use crate::batch::Header;
-use crate::client::{ClientError, Leader, explain};
+use crate::client::{Answers, ClientError, by_topic, explain};
 use crate::id::TopicPartition;
 use crate::protocol::{EARLIEST, FETCH_FLEXIBLE, FETCH_TOPIC_IDS, LATEST, string};
-use crate::state::{Remedy, StartFrom};
+use crate::state::Remedy;
 use kafka_protocol::ResponseError;
 
 const UNKNOWN_HISTORY: &str = "the source does not know the leader epoch in which the copy ends; it may have been \
@@ -29,44 +29,6 @@ const UNKNOWN_HISTORY: &str = "the source does not know the leader epoch in whic
 const OTHER_RECORDS: &str = "the source has other records where the copy ends; its topic may have been re-created, \
     or it may have lost its tail";
 const CHECK_BYTES_MAX: i32 = 8 << 20;
-
-/// An answer for each partition, or why there is none.
-struct Answers<T>(HashMap<TopicPartition, Result<T, String>>);
-
-impl<T: Clone> Answers<T> {
-    fn collect<'a>(answers: impl Iterator<Item = (&'a str, i32, i16, T)>) -> Self {
-        let entry = |(topic, partition, error_code, answer): (&str, _, i16, _)| {
-            (
-                TopicPartition { topic: topic.into(), partition },
-                error_code.err().map_or(Ok(answer), |code| Err(explain(code))),
-            )
-        };
-        Self(answers.map(entry).collect())
-    }
-
-    fn get(&self, partition: &TopicPartition) -> Result<T, String> {
-        self.0
-            .get(partition)
-            .cloned()
-            .unwrap_or_else(|| Err("the source leaves the partition out of its answer".into()))
-    }
-}
-
-fn timestamp_of(start: StartFrom) -> i64 {
-    match start {
-        StartFrom::Earliest => EARLIEST,
-        StartFrom::Latest => LATEST,
-        StartFrom::Time(ms) => ms.try_into().unwrap_or(i64::MAX),
-    }
-}
-
-fn by_topic<'a, T>(
-    items: impl Iterator<Item = (&'a TopicPartition, T)>,
-) -> BTreeMap<&'a str, Vec<T>> {
-    let mut topics: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    items.for_each(|(partition, item)| topics.entry(&*partition.topic).or_default().push(item));
-    topics
-}
 
 impl Driver<'_> {
     /// Finds the source's offsets for the logs that are new, or whose end the source has refused.
@@ -83,12 +45,12 @@ impl Driver<'_> {
             return Ok(());
         }
         let is_new = |slot: &Slot| slot.assignment.log.position().is_none();
-        let starts = self
-            .list_offsets(&asked, |slot| {
-                if is_new(slot) { timestamp_of(slot.assignment.start_from) } else { EARLIEST }
-            })
-            .await?;
-        let ends = self.list_offsets(&asked, |_| LATEST).await?;
+        let partitions: Vec<_> = asked
+            .iter()
+            .map(|(slot, leader)| (slot.assignment.partition.clone(), *leader))
+            .collect();
+        let starts = self.connection.list_offsets(&partitions, EARLIEST).await?;
+        let ends = self.connection.list_offsets(&partitions, LATEST).await?;
         for (slot, leader) in asked {
             let partition = &slot.assignment.partition;
             let mut writer = slot.assignment.log.writer().await;
@@ -99,13 +61,10 @@ impl Driver<'_> {
             }
             self.lane.members.borrow_mut().unplaced.remove(partition);
             let copy_end = slot.assignment.log.bounds().end;
-            // No record is as late as a timestamp that gets -1.
-            let range = ends.get(partition).and_then(|end| {
-                Ok((Some(starts.get(partition)?).filter(|&start| start >= 0).unwrap_or(end), end))
-            });
+            let range = starts.get(partition).and_then(|start| Ok((start, ends.get(partition)?)));
             match range {
                 Err(error) => self.router.retry(&slot, error),
-                Ok((start, end)) if start > end || end < 0 => {
+                Ok((start, end)) if !(0..=end).contains(&start) => {
                     self.router.retry(&slot, "the source's log ends before it starts")
                 }
                 Ok((start, _)) if start > copy_end => {
@@ -125,31 +84,6 @@ impl Driver<'_> {
             }
         }
         Ok(())
-    }
-
-    async fn list_offsets(
-        &mut self,
-        asked: &[(Rc<Slot>, Leader)],
-        timestamp: impl Fn(&Slot) -> i64,
-    ) -> Result<Answers<i64>, ClientError> {
-        let partitions = asked.iter().map(|(slot, leader)| {
-            let partition = &slot.assignment.partition;
-            let ask = ListOffsetsPartition::default().with_partition_index(partition.partition);
-            (partition, ask.with_current_leader_epoch(leader.epoch).with_timestamp(timestamp(slot)))
-        });
-        let topics = by_topic(partitions).into_iter().map(|(name, asks)| {
-            ListOffsetsTopic::default().with_name(string(name)).with_partitions(asks)
-        });
-        let request = ListOffsetsRequest::default()
-            .with_replica_id((-1).into())
-            .with_timeout_ms(self.router.source.config.request_timeout.as_millis() as i32)
-            .with_topics(topics.collect());
-        let response = self.connection.call(&request).await?;
-        Ok(Answers::collect(response.topics.iter().flat_map(|topic| {
-            topic.partitions.iter().map(|answer| {
-                (topic.name.as_str(), answer.partition_index, answer.error_code, answer.offset)
-            })
-        })))
     }
 
     /// Makes the checks that an old broker's Fetch cannot. Returns false if more have come up meanwhile.

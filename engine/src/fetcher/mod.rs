@@ -11,6 +11,7 @@ mod progress;
 mod receive;
 mod router;
 mod session;
+mod throttle;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -22,13 +23,14 @@ use kmirror_io::Pool;
 use kmirror_io::mailbox::{Receiver, Reply, Sender};
 pub use progress::Status;
 use router::Router;
+pub use throttle::Throttle;
 use tokio::sync::{Notify, watch};
 
 use crate::client::ClusterView;
 use crate::config::MirrorConfig;
 use crate::id::{Id, TopicPartition};
 use crate::log::Log;
-use crate::state::{Failure, StartFrom};
+use crate::state::Failure;
 
 /// What the shards know of a mirror's source.
 pub struct Source {
@@ -48,10 +50,10 @@ pub struct Assignment {
     pub log: Arc<Log>,
     /// Nothing is copied from a topic that has the name and another ID.
     pub source_topic_id: Option<Id>,
-    /// Where a new log starts.
-    pub start_from: StartFrom,
     /// How long the source keeps tombstones, if it compacts the topic.
     pub tombstone_life_ms: Option<i64>,
+    /// Whether the node's throttle applies.
+    pub throttled: bool,
 }
 
 /// What the coordinator asks of a shard.
@@ -62,8 +64,18 @@ pub enum Command {
     Stop(Vec<TopicPartition>, Reply<Vec<(TopicPartition, Status)>>),
     /// How far each partition is.
     Status(Reply<Vec<(TopicPartition, Status)>>),
+    /// Which partition of each mirror is furthest behind.
+    Laggards(Reply<Vec<Laggard>>),
     /// Stops every partition, and ends [`run`].
     Exit,
+}
+
+/// Of a mirror's partitions that are past their first copy, the one that was complete longest ago.
+pub struct Laggard {
+    pub mirror: Arc<str>,
+    pub partition: TopicPartition,
+    /// It is unknown after a restart, until the partition has caught up.
+    pub complete_at: Option<Instant>,
 }
 
 /// What a shard tells the coordinator.
@@ -89,6 +101,7 @@ pub struct Shard {
     pub cluster_id: String,
     pub index: usize,
     pub pool: Pool,
+    pub throttle: Arc<Throttle>,
     pub reports: Sender<Report>,
 }
 
@@ -114,6 +127,9 @@ pub async fn run(shard: Shard, mut commands: Receiver<Command>) {
             }
             Command::Status(reply) => reply
                 .send(routers.values().flat_map(|router| router.status(Instant::now())).collect()),
+            Command::Laggards(reply) => {
+                reply.send(routers.values().filter_map(|router| router.laggard()).collect())
+            }
             Command::Exit => return routers.values().for_each(|router| router.clear()),
         }
     }

@@ -42,6 +42,13 @@ enum Phase {
     Ended,
 }
 
+/// Who has made a lane wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Limiter {
+    Source,
+    Node,
+}
+
 /// Which kind of lane a partition belongs in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Route {
@@ -76,10 +83,11 @@ pub(super) struct Progress {
     high_watermark: Option<i64>,
     last_stable_offset: i64,
     contact_at: Option<Instant>,
-    throttled_until: Option<Instant>,
+    throttled: Option<(Instant, Limiter)>,
     /// High watermarks that the copy has yet to reach, each with the time of its request.
     targets: VecDeque<(Instant, i64)>,
-    complete_at: Option<Instant>,
+    /// The last of them that it has reached.
+    complete: Option<(Instant, i64)>,
     /// How many answers in a row have left it behind.
     behind_count: u32,
     backlog_until: Option<Instant>,
@@ -98,9 +106,9 @@ impl Progress {
             high_watermark: None,
             last_stable_offset: -1,
             contact_at: None,
-            throttled_until: None,
+            throttled: None,
             targets: VecDeque::new(),
-            complete_at: None,
+            complete: None,
             behind_count: 0,
             backlog_until: None,
             held: None,
@@ -123,8 +131,8 @@ impl Progress {
         matches!(self.phase, Phase::Seeking { .. })
     }
 
-    pub(super) fn complete_at(&self) -> Option<Instant> {
-        self.complete_at
+    pub(super) fn complete(&self) -> Option<(Instant, i64)> {
+        self.complete
     }
 
     pub(super) fn has_ended(&self) -> bool {
@@ -198,6 +206,11 @@ impl Progress {
         };
     }
 
+    /// Takes what an answer says about the source, even if its records could not be stored.
+    pub(super) fn handle_high_watermark(&mut self, high_watermark: i64, now: Instant) {
+        (self.high_watermark, self.contact_at) = (Some(high_watermark), Some(now));
+    }
+
     /// Takes a good answer, after its records are in the log.
     pub(super) fn handle_answer(
         &mut self,
@@ -209,8 +222,7 @@ impl Progress {
     ) {
         (self.error, self.failures, self.strikes) = (None, 0, 0);
         // A broker reads the two one after the other, and its log after both.
-        self.high_watermark = Some(high_watermark.max(last_stable));
-        self.contact_at = Some(now);
+        self.handle_high_watermark(high_watermark.max(last_stable), now);
         // Old brokers leave the LSO out of an answer to `read_uncommitted`.
         if last_stable >= 0 {
             self.last_stable_offset = last_stable;
@@ -236,13 +248,13 @@ impl Progress {
             Some(last) if sent_at < last.0 + TARGET_SPACING && log.stable < high_watermark => {}
             _ => self.targets.push_back((sent_at, high_watermark)),
         }
-        while let Some((at, _)) = self.targets.pop_front_if(|target| target.1 <= log.stable) {
-            self.complete_at = self.complete_at.max(Some(at));
+        while let Some(reached) = self.targets.pop_front_if(|target| target.1 <= log.stable) {
+            self.complete = self.complete.max(Some(reached));
         }
     }
 
-    pub(super) fn handle_throttle(&mut self, until: Instant) {
-        self.throttled_until = Some(until);
+    pub(super) fn handle_throttle(&mut self, until: Instant, by: Limiter) {
+        self.throttled = Some((until, by));
     }
 
     pub(super) fn handle_time(&mut self, log: Bounds, now: Instant) {
@@ -274,8 +286,11 @@ impl Progress {
     pub(super) fn status(&self, config: &MirrorConfig, now: Instant) -> Status {
         let silence = self.contact_at.map(|at| now.saturating_duration_since(at));
         let overdue = silence.filter(|&silence| silence > config.fetch_wait_max + OVERDUE);
-        let note = if self.throttled_until.is_some_and(|until| now < until + OVERDUE) {
-            Some("a quota on the source slows the mirror down".into())
+        let note = if let Some((_, by)) = self.throttled.filter(|&(until, _)| now < until + OVERDUE)
+        {
+            let limiter =
+                if by == Limiter::Source { "a quota on the source" } else { "the node's throttle" };
+            Some(format!("{limiter} slows the mirror down"))
         } else if let Some(silence) = overdue.filter(|_| self.error.is_none()) {
             Some(format!("no answer from the source for {} s", silence.as_secs()))
         } else {
@@ -287,7 +302,7 @@ impl Progress {
             source_offset: self.high_watermark,
             current: self.error.is_none() && silence.is_some() && overdue.is_none(),
             contact_at: self.contact_at,
-            complete_at: self.complete_at,
+            complete_at: self.complete.map(|(at, _)| at),
             error: self.error.clone(),
             wants_view: self.wants_view(),
             note,

@@ -31,6 +31,7 @@ const DIRECT_SIZE_MIN: usize = 256 << 10;
 /// What a response says about the lane as a whole.
 #[derive(Default)]
 pub(super) struct Answer {
+    pub(super) size: usize,
     pub(super) throttle: Duration,
     /// Whether the partitions that it leaves out are unchanged.
     pub(super) complete: bool,
@@ -68,7 +69,7 @@ impl Driver<'_> {
                     });
                     let throttle =
                         Duration::from_millis(throttle_ms.max(0) as u64).min(THROTTLE_MAX);
-                    answer = Answer { throttle, complete: error.is_none() };
+                    answer = Answer { size, throttle, complete: error.is_none() };
                 }
                 Event::TopicName(name) => topic = Some(name.into()),
                 Event::TopicId(id) => {
@@ -180,6 +181,7 @@ impl Driver<'_> {
         route: Route,
     ) -> Result<usize, AppendError> {
         let pool = &self.router.shard.pool;
+        self.batch_size = first.size;
         writer.check_continues(&first)?;
         if !writer.has_room(&first) {
             writer = pool.run(move || writer.make_room(&first).map(|()| writer)).await?;
@@ -224,6 +226,9 @@ impl Driver<'_> {
         let Current { slot, ask, head, appended } = current;
         let (router, now) = (self.router, Instant::now());
         slot.receiving.set(false);
+        if appended.is_err() {
+            slot.progress.borrow_mut().handle_high_watermark(head.high_watermark, now);
+        }
         let leader = tail.current_leader.map(|(id, epoch)| Leader { id, epoch });
         let known = leader.filter(|leader| {
             router.view().is_some_and(|view| view.brokers.contains_key(&leader.id))

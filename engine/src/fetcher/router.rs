@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::lane::{Lane, LaneKey};
 use super::progress::{Progress, Route, Status};
-use super::{Assignment, Finding, Report, Shard, Source};
+use super::{Assignment, Finding, Laggard, Report, Shard, Source};
 use crate::client::ClusterView;
 use crate::clock;
 use crate::id::{Id, TopicPartition};
@@ -115,6 +115,22 @@ impl Router {
             .collect()
     }
 
+    pub(super) fn laggard(&self) -> Option<Laggard> {
+        let (slots, now, now_ms) = (self.slots.borrow(), Instant::now(), clock::now_ms());
+        let counted = slots.values().filter_map(|slot| {
+            self.catch_up(slot, now, now_ms);
+            let progress = slot.progress.borrow();
+            (!progress.has_ended() && slot.assignment.log.was_complete())
+                .then(|| (progress.complete().map(|(at, _)| at), &slot.assignment.partition))
+        });
+        let (complete_at, partition) = counted.min_by_key(|&(complete_at, _)| complete_at)?;
+        Some(Laggard {
+            mirror: Arc::clone(&self.source.mirror),
+            partition: partition.clone(),
+            complete_at,
+        })
+    }
+
     fn tick(self: &Rc<Self>, now: Instant) {
         let now_ms = clock::now_ms();
         for slot in self.slots.borrow().values() {
@@ -136,10 +152,11 @@ impl Router {
         if progress.wants_view() {
             self.source.refresh.notify_one();
         }
-        if let Some(at) = progress.complete_at() {
+        if let Some((at, until)) = progress.complete() {
             let step_ms = tombstone_life_ms.map_or(i64::MAX, |life_ms| (life_ms / 4).max(1000));
             log.note_complete(
                 now_ms - now.saturating_duration_since(at).as_millis() as i64,
+                until,
                 step_ms,
             );
         }
@@ -225,7 +242,7 @@ impl Router {
         let mut target = if LaneKey::serves(current, route) {
             self.lane_of(slot)
         } else {
-            route.map(|route| self.choose(route))
+            route.map(|route| self.choose(route, slot.assignment.throttled))
         };
         // The live lane may be in a long poll. Until that is over, the old lane is the faster one.
         if same_broker
@@ -247,9 +264,14 @@ impl Router {
     }
 
     /// The live lane, or the backlog lane that has the fewest partitions.
-    fn choose(self: &Rc<Self>, route: Route) -> Rc<Lane> {
+    fn choose(self: &Rc<Self>, route: Route, throttled: bool) -> Rc<Lane> {
         let mut lanes = self.lanes.borrow_mut();
-        let key = |number| LaneKey { broker: route.leader.id, committed: route.committed, number };
+        let key = |number| LaneKey {
+            broker: route.leader.id,
+            committed: route.committed,
+            throttled,
+            number,
+        };
         let numbers = if route.backlog { 1..=self.source.config.backlog_lanes } else { 0..=0 };
         let key = numbers
             .map(key)

@@ -136,8 +136,7 @@ impl Writer {
                 segment_base: summary.active.base_offset,
                 segment_room: self
                     .log
-                    .settings
-                    .segment_bytes
+                    .segment_bytes()
                     .saturating_sub(summary.active.size)
                     .max(first.size),
                 offset: first.base_offset.min(summary.end_offset),

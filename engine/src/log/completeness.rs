@@ -27,17 +27,31 @@ pub enum TombstoneRisk {
 }
 
 impl Log {
-    /// Notes that the copy has everything that the source had at `at_ms`. That alone causes a sync
+    /// Notes that the copy has everything that the source had at `at_ms`, which was the offsets up
+    /// to `until`. That alone causes a sync
     /// only once in each `step_ms`, so after a restart the time can be that much too early.
-    pub fn note_complete(&self, at_ms: i64, step_ms: i64) {
+    pub fn note_complete(&self, at_ms: i64, until: i64, step_ms: i64) {
         let mut contents = self.contents();
-        let Some(complete) = contents.summary.complete.as_mut().filter(|known| known.at_ms < at_ms)
+        contents.revision +=
+            u64::from(!std::mem::replace(&mut contents.summary.was_complete, true));
+        // That the source was empty at some time says nothing about a first copy that began later.
+        let has_records = until > contents.summary.start_offset;
+        let Some(complete) = contents
+            .summary
+            .complete
+            .as_mut()
+            .filter(|known| known.at_ms < at_ms || (known.first_copy && has_records))
         else {
             return;
         };
-        let due = complete.at_ms / step_ms != at_ms / step_ms;
+        let due = complete.first_copy || complete.at_ms / step_ms != at_ms / step_ms;
         *complete = Complete { at_ms, first_copy: false };
         contents.revision += u64::from(due);
+    }
+
+    /// Whether the first copy is over.
+    pub fn was_complete(&self) -> bool {
+        self.contents().summary.was_complete
     }
 
     /// The risk for a source whose tombstones last for `life_ms`.

@@ -1,5 +1,6 @@
 //! What a log holds, and how each appended batch changes that. There is no I/O here.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use super::LogError;
+use super::cleaner::Cleaned;
 use super::completeness::Complete;
 use super::epochs::EpochHistory;
 use super::index::{Aborted, Index, OffsetEntry, TimeEntry};
@@ -79,6 +81,8 @@ impl Fingerprint {
 pub(super) struct ActiveSegment {
     pub(super) base_offset: i64,
     pub(super) size: usize,
+    /// When its first batch was appended.
+    pub(super) started_ms: i64,
     pub(super) latest: Option<TimeEntry>,
     pub(super) offsets: Index<OffsetEntry>,
     pub(super) times: Index<TimeEntry>,
@@ -137,6 +141,13 @@ pub(super) struct Summary {
     pub(super) own: bool,
     pub(super) producers: Producers,
     pub(super) complete: Option<Complete>,
+    /// Whether the copy has ever caught up with its present source.
+    pub(super) was_complete: bool,
+    /// The segments below this offset were hidden when the log was last failed over.
+    pub(super) mirrored_start: i64,
+    /// Since when each segment has been wholly below the log start, by base offset.
+    pub(super) hidden_since: BTreeMap<i64, i64>,
+    pub(super) cleaned: Cleaned,
     /// The files still hold what a cut has removed.
     pub(super) cutting: bool,
     pub(super) active: ActiveSegment,
@@ -181,6 +192,9 @@ impl Summary {
         self.epochs.assign(header.leader_epoch, header.base_offset);
         if let Some(epoch) = batch.source_epoch {
             self.source_epochs.assign(epoch, header.base_offset);
+        }
+        if self.active.size == 0 {
+            self.active.started_ms = batch.at_ms;
         }
         self.active.add(header);
         self.last_batch = Some(Fingerprint::of(header));

@@ -56,7 +56,10 @@ impl Log {
             let Some((segment_base, position, header)) = self.locate(offset)? else {
                 return Ok(None);
             };
-            if header.base_offset > bounds.start {
+            // Compaction may have removed older records in favour of those that would be cut.
+            if header.base_offset > bounds.start
+                && header.last_offset >= self.contents().summary.cleaned.touched_until
+            {
                 return Ok(Some(Point {
                     end: Some(header.base_offset.min(offset)),
                     segment_base,
@@ -158,6 +161,7 @@ impl Log {
         let mut active = ActiveSegment {
             base_offset: base,
             size: point.position,
+            started_ms: now.active.started_ms,
             latest: times.last(),
             offsets: Index::stored_before(directory, base, |entry: &OffsetEntry| {
                 entry.offset < end
@@ -169,7 +173,7 @@ impl Log {
         };
         self.scan_stored(active.offsets.last().map_or(base, |entry| entry.offset)..end, |batch| {
             active.note_timestamp(&batch.header);
-            Ok(())
+            Ok(ControlFlow::Continue(()))
         })?;
 
         let mut open: OpenTransactions = now
@@ -182,7 +186,11 @@ impl Log {
         if now.unfinished_from.is_none_or(|from| from > end) && now.has_markers {
             open = OpenTransactions::load(directory, base)?;
             self.scan_stored(base..end, |batch| {
-                batch.outcome().map(|outcome| _ = open.add(&batch.header, outcome))
+                open.add(
+                    &batch.header,
+                    batch.outcome().map_err(|cause| self.damaged_batch(&batch.header, &cause))?,
+                );
+                Ok(ControlFlow::Continue(()))
             })?;
         }
         let mut summary = Summary {

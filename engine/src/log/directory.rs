@@ -18,6 +18,9 @@ const LOCK_FILE: &str = ".lock";
 /// Space that is set aside, so that a failover works even if another program has filled the disk.
 const RESERVE_FILE: &str = "kmirror.reserve";
 const RESERVE_BYTES: u64 = 8 << 20;
+/// The disk is short when less than a twentieth is free, within these limits.
+const SHORT_BYTES_MIN: u64 = 64 << 20;
+const SHORT_BYTES_MAX: u64 = 50 << 30;
 
 /// Why a data directory cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -84,7 +87,7 @@ impl DataDirectory {
         };
 
         // A node on a disk that is already full is better started without it than not at all.
-        if disk::free_bytes(&path).is_ok_and(|free| free > 2 * RESERVE_BYTES) {
+        if disk::usage(&path).is_ok_and(|usage| usage.free > 2 * RESERVE_BYTES) {
             let _ = disk::allocate(&path.join(RESERVE_FILE), RESERVE_BYTES);
         }
         Ok(Self {
@@ -100,9 +103,16 @@ impl DataDirectory {
         self.cluster_id
     }
 
+    /// Whether the disk is so full that hidden segments should go early. It waits for the disk.
+    pub fn is_short(&self) -> bool {
+        disk::usage(&self.path).is_ok_and(|usage| {
+            usage.free < (usage.total / 20).clamp(SHORT_BYTES_MIN, SHORT_BYTES_MAX)
+        })
+    }
+
     /// Gives up the space that was set aside, if the disk is nearly full. It waits for the disk.
     pub fn release_reserve(&self) {
-        if disk::free_bytes(&self.path).is_ok_and(|free| free < RESERVE_BYTES) {
+        if disk::usage(&self.path).is_ok_and(|usage| usage.free < RESERVE_BYTES) {
             let _ = fs::remove_file(self.path.join(RESERVE_FILE));
         }
     }

@@ -18,7 +18,7 @@ pub enum LogError {
     WriteLost { path: PathBuf, cause: Arc<io::Error> },
     /// A file does not hold what it should.
     #[error(
-        "{} is damaged: {what}; to copy the partition again, stop kmirror and move its directory away",
+        "{} is damaged: {what}; stop kmirror and move the partition's directory away, and it starts anew",
         path.display()
     )]
     Damaged { path: PathBuf, what: String },

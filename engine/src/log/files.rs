@@ -55,7 +55,7 @@ pub(super) fn remove_directory(path: &Path) -> Result<(), LogError> {
     ignore_missing(fs::remove_dir_all(path)).context("remove", path)
 }
 
-fn ignore_missing(removed: std::io::Result<()>) -> std::io::Result<()> {
+pub(super) fn ignore_missing(removed: std::io::Result<()>) -> std::io::Result<()> {
     removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 

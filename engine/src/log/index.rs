@@ -16,7 +16,7 @@ use super::error::{Context, LogError};
 use super::files::{self, Unsynced};
 
 /// An entry of fixed size. `base` is the segment's base offset.
-pub(super) trait Entry: Copy {
+pub trait Entry: Copy {
     const EXTENSION: &str;
     const SIZE: usize;
     fn encode(&self, base: i64, out: &mut Vec<u8>);
@@ -25,9 +25,9 @@ pub(super) trait Entry: Copy {
 
 /// The batch that ends with `offset` starts at `position`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct OffsetEntry {
-    pub(super) offset: i64,
-    pub(super) position: usize,
+pub struct OffsetEntry {
+    pub offset: i64,
+    pub position: usize,
 }
 
 impl Entry for OffsetEntry {
@@ -49,9 +49,9 @@ impl Entry for OffsetEntry {
 
 /// The batch that ends with `offset` is the first of its segment to reach `timestamp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct TimeEntry {
-    pub(super) timestamp: i64,
-    pub(super) offset: i64,
+pub struct TimeEntry {
+    pub timestamp: i64,
+    pub offset: i64,
 }
 
 impl Entry for TimeEntry {
@@ -74,9 +74,9 @@ impl Entry for TimeEntry {
 pub struct Aborted {
     pub producer_id: i64,
     pub first_offset: i64,
-    pub(super) last_offset: i64,
+    pub last_offset: i64,
     /// No transaction that is aborted later starts below this.
-    pub(super) last_stable_offset: i64,
+    pub last_stable_offset: i64,
 }
 
 impl Entry for Aborted {
@@ -207,6 +207,10 @@ impl<E: Entry> IndexFile<E> {
             file.read_exact_at(&mut bytes, first * E::SIZE as u64).context("read", &self.path)?;
         }
         Ok(bytes.chunks_exact(E::SIZE).map(|entry| E::decode(self.base, entry)).collect())
+    }
+
+    pub(super) fn last(&self) -> Result<Option<E>, LogError> {
+        Ok(self.read(self.count.saturating_sub(1), 1)?.pop())
     }
 
     /// How many entries are `before`. They must come first.

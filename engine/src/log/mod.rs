@@ -10,6 +10,7 @@
 
 mod append;
 mod checkpoint;
+mod cleaner;
 mod completeness;
 mod contents;
 mod cut;
@@ -22,6 +23,7 @@ mod own;
 mod producers;
 mod read;
 mod recovery;
+mod retention;
 mod search;
 mod space;
 mod sync;
@@ -43,6 +45,7 @@ pub use cut::Loss;
 pub use directory::{DataDirectory, DirectoryError};
 pub use epochs::EpochEnd;
 pub use error::LogError;
+pub use index::{Aborted, Entry, OffsetEntry, TimeEntry};
 pub use own::MirroredEnd;
 pub use producers::Placed;
 pub use read::{Cursor, Pace, ReadError, ReadRequest};
@@ -54,7 +57,7 @@ pub use writer::Writer;
 /// What all logs of a node have in common.
 #[derive(Debug)]
 pub struct LogSettings {
-    /// A segment is rolled before it would grow past this size.
+    /// For topics that do not set their own.
     pub segment_bytes: usize,
     pub space: space::Space,
 }
@@ -68,6 +71,8 @@ pub struct Log {
     /// which comes before `contents`.
     files: RwLock<()>,
     flushing: Mutex<()>,
+    /// A segment is rolled before it would grow past this size.
+    segment_bytes: AtomicUsize,
     /// Never held across I/O, so shards may take it.
     contents: Mutex<Contents>,
     /// Held across I/O, so only background threads take it.
@@ -92,6 +97,20 @@ impl Log {
 
     fn durable(&self) -> MutexGuard<'_, sync::Durable> {
         self.durable.lock().expect("no thread panics under this lock")
+    }
+
+    fn segment_bytes(&self) -> usize {
+        self.segment_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Without a size, the node's counts.
+    pub fn set_segment_bytes(&self, bytes: Option<usize>) {
+        self.segment_bytes.store(bytes.unwrap_or(self.settings.segment_bytes), Ordering::Relaxed);
+    }
+
+    /// Whether its topic has been deleted.
+    pub fn is_removed(&self) -> bool {
+        self.contents().removed
     }
 
     /// The log's offsets as of now.

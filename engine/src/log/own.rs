@@ -55,7 +55,7 @@ impl Writer {
         if !summary.own && source_epoch.is_none() {
             return;
         }
-        (summary.own, summary.producers) = (false, Default::default());
+        (summary.own, summary.was_complete, summary.producers) = (false, false, Default::default());
         summary.complete.get_or_insert(Complete { at_ms: now_ms, first_copy: true });
         if let Some(epoch) = source_epoch {
             summary.source_epochs = Default::default();
@@ -69,6 +69,9 @@ impl Writer {
         let mut contents = self.log.contents();
         if !contents.summary.own {
             (contents.summary.own, contents.summary.positioned) = (true, true);
+            let first = contents.sealed_from(contents.summary.start_offset).first();
+            contents.summary.mirrored_start =
+                first.map_or(contents.summary.active.base_offset, |first| first.base_offset);
             contents.raise_epoch(EPOCH_STEP);
         }
     }
@@ -103,6 +106,14 @@ impl Writer {
         }
         contents.writable = true;
         Ok(())
+    }
+
+    /// Hides the records below `offset`, if the log takes writes.
+    pub fn delete_before(&mut self, offset: i64) {
+        let mut contents = self.log.contents();
+        if contents.writable {
+            contents.advance_start(offset);
+        }
     }
 
     /// Refuses producers from now on.

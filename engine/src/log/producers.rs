@@ -10,7 +10,7 @@ use crate::batch::Header;
 /// A producer has at most this many requests in flight.
 const BATCHES_KEPT: usize = 5;
 /// Kafka's default `producer.id.expiration.ms`.
-const EXPIRY_MS: i64 = 24 * 3600 * 1000;
+pub(super) const EXPIRY_MS: i64 = 24 * 3600 * 1000;
 
 /// Where a batch was appended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,13 +31,8 @@ struct Producer {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Producers(BTreeMap<i64, Producer>);
 
-/// Sequence numbers go back to 0 after the greatest positive one.
-fn advance(sequence: i32, by: i64) -> i32 {
-    sequence.wrapping_add(by as i32) & i32::MAX
-}
-
 fn sequences(header: &Header) -> (i32, i32) {
-    (header.base_sequence, advance(header.base_sequence, header.last_offset - header.base_offset))
+    (header.base_sequence, header.sequence_at(header.last_offset))
 }
 
 impl Producers {
@@ -54,7 +49,10 @@ impl Producers {
                 {
                     return Ok(Some(placed));
                 }
-                producer.batches.back().map_or(0, |&((_, last), _)| advance(last, 1))
+                producer
+                    .batches
+                    .back()
+                    .map_or(0, |&((_, last), _)| last.checked_add(1).unwrap_or(0))
             }
         };
         if header.base_sequence == expected {

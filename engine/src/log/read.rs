@@ -1,6 +1,6 @@
 //! Reads batches from the mapped segments, without a copy.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 use std::sync::atomic::Ordering;
 
@@ -68,7 +68,7 @@ pub enum ReadError {
 
 impl ReadError {
     /// For a patient read that does not look at the log's bounds.
-    fn into_log_error(self) -> LogError {
+    pub(super) fn into_log_error(self) -> LogError {
         let Self::Log(error) = self else { unreachable!("only the disk can fail such a read") };
         error
     }
@@ -202,34 +202,41 @@ impl Log {
     }
 
     /// Shows `visit` each batch that has an offset in `offsets`, hidden or not, within one segment.
+    /// Returns false if it has broken off.
     pub(super) fn scan_stored(
         &self,
         offsets: Range<i64>,
-        mut visit: impl FnMut(Batch<'_>) -> Result<(), BatchError>,
-    ) -> Result<(), LogError> {
-        let _files = self.read_files();
+        mut visit: impl FnMut(Batch<'_>) -> Result<ControlFlow<()>, LogError>,
+    ) -> Result<bool, LogError> {
         let mut walk = || {
+            let files = self.read_files();
             let Some(mut window) = self.seek(offsets.start, &Cursor::default(), Pace::Patient)?
             else {
-                return Ok(());
+                return Ok(true);
             };
+            // What is mapped stays as it is, and a long walk must not hold up a failover.
+            drop(files);
             while let Some(header) =
                 window.header(SCAN_WINDOW)?.filter(|header| header.base_offset < offsets.end)
             {
                 window.make_ready(header.size, SCAN_WINDOW)?;
-                let batch =
-                    Batch { header, bytes: &window.bytes[window.position..][..header.size] };
-                visit(batch).map_err(|cause| {
-                    LogError::damaged(
-                        &self.directory,
-                        format!("the batch at offset {}: {cause}", header.base_offset),
-                    )
-                })?;
+                if visit(Batch { header, bytes: &window.bytes[window.position..][..header.size] })?
+                    .is_break()
+                {
+                    return Ok(false);
+                }
                 window.position += header.size;
             }
-            Ok(())
+            Ok(true)
         };
         walk().map_err(ReadError::into_log_error)
+    }
+
+    pub(super) fn damaged_batch(&self, header: &Header, cause: &BatchError) -> LogError {
+        LogError::damaged(
+            &self.directory,
+            format!("the batch at offset {}: {cause}", header.base_offset),
+        )
     }
 
     /// Finds the first batch that ends at or after `offset`.
@@ -301,7 +308,7 @@ impl Log {
     }
 
     /// The aborted transactions that have a batch in `from..until`, as `LocalLog` collects them.
-    fn aborted_between(
+    pub(super) fn aborted_between(
         &self,
         from: i64,
         until: i64,

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, RwLock};
 use kmirror_io::{Appender, Frozen};
 
 use super::checkpoint::Checkpoint;
+use super::cleaner::finish_swap;
 use super::contents::{Appended, Contents, SealedSegment, Summary};
 use super::cut::cut_files;
 use super::error::{Context, LogError};
@@ -49,6 +50,11 @@ impl Log {
             cut_files(&directory, &checkpoint.summary.active, false)?;
             contents.require_checkpoint();
         }
+        let swapping = checkpoint.summary.cleaned.swapping.take();
+        finish_swap(&directory, swapping.as_ref())?;
+        if swapping.is_some() {
+            contents.require_checkpoint();
+        }
         contents.sealed = find_sealed(&directory, &checkpoint)?;
         contents.summary = checkpoint.summary;
         if contents.needed_counts() != (checkpoint.sealed_count, checkpoint.aborted_count) {
@@ -84,6 +90,7 @@ impl Log {
             topic_id,
             files: RwLock::new(()),
             flushing: Mutex::new(()),
+            segment_bytes: AtomicUsize::new(settings.segment_bytes),
             settings,
             contents: Mutex::new(contents),
             durable: Mutex::new(durable),

@@ -160,7 +160,7 @@ impl Log {
         drop(contents);
 
         let file = IndexFile::<TimeEntry>::open(&self.directory, base, stored_count)?;
-        let latest = latest.or(file.read(file.count.saturating_sub(1), 1)?.pop());
+        let latest = latest.or(file.last()?);
         let entry = if recent.is_some() { recent } else { file.last_where(before)? };
         Ok(Hint {
             offsets: offset..end,

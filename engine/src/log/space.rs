@@ -24,8 +24,9 @@ impl Space {
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))
             .is_err()
         {
-            let spare = disk::free_bytes(path)
+            let spare = disk::usage(path)
                 .context("measure the disk of", path)?
+                .free
                 .checked_sub(HEADROOM_BYTES + len);
             self.0.store(spare.unwrap_or(0).min(ALLOWANCE_MAX), Ordering::Relaxed);
             spare.ok_or_else(|| LogError::DiskFull(path.into()))?;

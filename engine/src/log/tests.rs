@@ -12,10 +12,10 @@ use crate::batch::fixtures::{Sample, concatenate, marker, plain, transactional};
 use crate::batch::{self, Header, Outcome, ProducerIdMap};
 use crate::id::Id;
 
-struct Rig {
+pub(super) struct Rig {
     directory: tempfile::TempDir,
     segment_bytes: usize,
-    log: Arc<Log>,
+    pub(super) log: Arc<Log>,
 }
 
 fn open(directory: &tempfile::TempDir, segment_bytes: usize) -> Result<Arc<Log>, LogError> {
@@ -28,7 +28,7 @@ fn producer_ids() -> ProducerIdMap {
 }
 
 impl Rig {
-    fn new(segment_bytes: usize) -> Self {
+    pub(super) fn new(segment_bytes: usize) -> Self {
         // In memory, since these tests sync thousands of times.
         let directory = tempfile::tempdir_in("/dev/shm").unwrap();
         Self { log: open(&directory, segment_bytes).unwrap(), directory, segment_bytes }
@@ -55,11 +55,11 @@ impl Rig {
         Ok(())
     }
 
-    fn append(&self, samples: &[Sample]) {
+    pub(super) fn append(&self, samples: &[Sample]) {
         self.receive(&mut concatenate(samples)).unwrap();
     }
 
-    fn restart(&mut self) {
+    pub(super) fn restart(&mut self) {
         self.log = open(&self.directory, self.segment_bytes).unwrap();
     }
 
@@ -76,7 +76,7 @@ impl Rig {
         open(&self.directory, self.segment_bytes).err().unwrap().to_string()
     }
 
-    fn read(
+    pub(super) fn read(
         &self,
         offset: i64,
         max_bytes: usize,
@@ -87,7 +87,7 @@ impl Rig {
         self.log.read(request, cursor, Pace::Patient).unwrap()
     }
 
-    fn headers(&self) -> Vec<Header> {
+    pub(super) fn headers(&self) -> Vec<Header> {
         let mut headers = Vec::new();
         let visit = |batch: batch::Batch<'_>| {
             headers.push(batch.header);
@@ -257,6 +257,25 @@ fn a_failover_goes_back_only_over_unfinished_transactions_and_aborts_the_rest() 
     writer.abort_transactions(0).unwrap();
     let read = rig.read(0, 1 << 20, true, &mut Cursor::default());
     assert_eq!((read.bounds.stable, read.aborted.len(), read.aborted[0].first_offset), (5, 1, 0));
+}
+
+#[test]
+fn what_the_source_has_deleted_stays_for_the_delay_even_after_a_failover() {
+    let mut rig = Rig::new(1024);
+    (0..4).for_each(|batch| rig.append(&[plain(batch * 9, 9)]));
+    let retention = crate::config::Retention { ms: Some(0), bytes: None, segment_ms: i64::MAX };
+    let segments = |rig: &Rig, now_ms| {
+        rig.log.apply_retention(retention, 5000, now_ms).unwrap();
+        files::list_segments(&rig.log.directory).unwrap().into_keys().collect::<Vec<_>>()
+    };
+    rig.log.advance_start(10);
+    assert_eq!((segments(&rig, 10_000), rig.log.bounds().start), (vec![0, 9, 18, 27], 10));
+
+    rig.log.blocking_writer().end_mirroring();
+    rig.log.blocking_writer().open_for_writes().unwrap();
+    assert_eq!((segments(&rig, 11_000), rig.log.bounds().start), (vec![0, 36], 36));
+    rig.restart();
+    assert_eq!((segments(&rig, 14_999), segments(&rig, 15_000)), (vec![0, 36], vec![36]));
 }
 
 #[derive(Clone, Debug)]

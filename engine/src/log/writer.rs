@@ -72,18 +72,26 @@ impl Writer {
         let (must_roll, must_sync) = (self.must_roll(&contents, first), contents.must_sync());
         drop(contents);
         match (must_roll, must_sync) {
-            (true, _) => {
-                let open = self.log.contents().summary.open_transactions.clone();
-                self.roll(first.base_offset, &open, |_| ())
-            }
+            (true, _) => self.roll_at(first.base_offset),
             (false, true) => self.log.sync(Thoroughness::Routine),
             (false, false) => Ok(()),
         }
     }
 
+    /// Seals the active segment, and starts the next where the log ends. It waits for the disk.
+    pub(super) fn roll_now(&mut self) -> Result<(), LogError> {
+        self.finish_cut()?;
+        self.roll_at(self.log.bounds().end)
+    }
+
+    fn roll_at(&mut self, base_offset: i64) -> Result<(), LogError> {
+        let open = self.log.contents().summary.open_transactions.clone();
+        self.roll(base_offset, &open, |_| ())
+    }
+
     fn must_roll(&self, contents: &Contents, first: &Header) -> bool {
         let active = &contents.summary.active;
-        (active.size > 0 && active.size + first.size > self.log.settings.segment_bytes)
+        (active.size > 0 && active.size + first.size > self.log.segment_bytes())
             || !fits(active.base_offset, first)
     }
 

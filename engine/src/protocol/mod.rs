@@ -19,6 +19,11 @@ pub const LATEST: i64 = -1;
 /// In ListOffsets, asks for the start of the log.
 pub const EARLIEST: i64 = -2;
 
+/// The topic in which Kafka keeps group offsets.
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+/// The longest string that every version of the protocol, and Kafka's stored records, can hold.
+pub const STRING_LEN_MAX: usize = i16::MAX as usize;
+
 /// The resource type of a topic, in the calls about settings.
 pub const RESOURCE_TOPIC: i8 = 2;
 /// The source of a setting that the topic itself has.

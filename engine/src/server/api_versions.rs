@@ -25,6 +25,20 @@ const SERVED: &[(i16, VersionRange)] = &[
     up_to::<CreateTopicsRequest>(7),
     up_to::<DeleteTopicsRequest>(6),
     up_to::<DescribeConfigsRequest>(4),
+    up_to::<IncrementalAlterConfigsRequest>(1),
+    up_to::<CreatePartitionsRequest>(3),
+    up_to::<DeleteRecordsRequest>(2),
+    up_to::<DescribeClusterRequest>(2),
+    up_to::<JoinGroupRequest>(9),
+    up_to::<SyncGroupRequest>(5),
+    up_to::<HeartbeatRequest>(4),
+    up_to::<LeaveGroupRequest>(5),
+    up_to::<OffsetCommitRequest>(9),
+    up_to::<OffsetFetchRequest>(9),
+    up_to::<OffsetDeleteRequest>(0),
+    up_to::<ListGroupsRequest>(5),
+    up_to::<DescribeGroupsRequest>(6),
+    up_to::<DeleteGroupsRequest>(2),
 ];
 
 fn served() -> impl Iterator<Item = (i16, VersionRange)> {

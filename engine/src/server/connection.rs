@@ -1,17 +1,20 @@
 //! One client's connection: reads its requests, and sends the responses in their order.
 
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::{Decodable, Request};
-use kmirror_io::{Closer, Stream};
+use kafka_protocol::protocol::{Decodable, HeaderVersion, Request};
+use kmirror_io::Stream;
 
+use super::groups::join::Caller;
+use super::groups::{inspect, join, offsets};
 use super::{
-    Endpoint, api_versions, describe_configs, fetch, find_coordinator, init_producer_id,
-    list_offsets, metadata, offset_for_leader_epoch, produce, topics,
+    Endpoint, alter_configs, api_versions, delete_records, describe_configs, fetch,
+    find_coordinator, init_producer_id, list_offsets, metadata, offset_for_leader_epoch, produce,
+    topics,
 };
 use crate::protocol::admin::{self, Json};
 use crate::protocol::encode_fetch_response;
@@ -52,7 +55,7 @@ pub(super) async fn serve(endpoint: Rc<Endpoint>, socket: TcpStream) {
         return;
     };
     let mut client =
-        Client { endpoint, stream, reader: fetch::Reader::default(), writes: Vec::new() };
+        Client { endpoint, stream, peer, reader: fetch::Reader::default(), writes: Vec::new() };
     let end = loop {
         if let Err(end) = client.exchange().await {
             break end;
@@ -66,6 +69,7 @@ pub(super) async fn serve(endpoint: Rc<Endpoint>, socket: TcpStream) {
 struct Client {
     endpoint: Rc<Endpoint>,
     stream: Stream,
+    peer: SocketAddr,
     reader: fetch::Reader,
     /// Produce requests whose batches are appended, with their correlation IDs and versions.
     writes: Vec<(i32, i16, produce::Appended)>,
@@ -81,8 +85,7 @@ impl Client {
             )));
         } else if raw.key != ProduceRequest::KEY {
             self.acknowledge_writes().await?;
-            let response =
-                respond(&self.endpoint, &self.stream.closer(), &mut self.reader, raw).await?;
+            let response = respond(self, raw).await?;
             return Ok(self.stream.send(response).await?);
         }
         let appended = produce::append(&self.endpoint, raw.decode()?, raw.version).await;
@@ -156,14 +159,17 @@ async fn read_request(stream: &mut Stream) -> Result<Raw, End> {
 }
 
 impl Raw {
-    fn body(&self, header_version: i16) -> Result<Bytes, Malformed> {
+    /// The header and the body.
+    fn split(&self, header_version: i16) -> Result<(RequestHeader, Bytes), Malformed> {
         let mut frame = self.frame.clone();
-        RequestHeader::decode(&mut frame, header_version).map_err(Malformed::from_cause)?;
-        Ok(frame)
+        Ok((
+            RequestHeader::decode(&mut frame, header_version).map_err(Malformed::from_cause)?,
+            frame,
+        ))
     }
 
     fn decode<R: Request>(&self) -> Result<R, Malformed> {
-        R::decode(&mut self.body(R::header_version(self.version))?, self.version)
+        R::decode(&mut self.split(R::header_version(self.version))?.1, self.version)
             .map_err(Malformed::from_cause)
     }
 
@@ -177,12 +183,9 @@ impl Raw {
     }
 }
 
-async fn respond(
-    endpoint: &Endpoint,
-    client: &Closer,
-    reader: &mut fetch::Reader,
-    raw: Raw,
-) -> Result<Vec<Bytes>, End> {
+async fn respond(connection: &mut Client, raw: Raw) -> Result<Vec<Bytes>, End> {
+    let (endpoint, client, reader) =
+        (&*connection.endpoint, &connection.stream.closer(), &mut connection.reader);
     let Raw { key, version, correlation_id, .. } = raw;
     match key {
         ApiVersionsRequest::KEY => {
@@ -203,9 +206,35 @@ async fn respond(
         CreateTopicsRequest::KEY => raw.answer(endpoint, topics::create).await,
         DeleteTopicsRequest::KEY => raw.answer(endpoint, topics::delete).await,
         DescribeConfigsRequest::KEY => raw.answer(endpoint, describe_configs::handle).await,
+        IncrementalAlterConfigsRequest::KEY => raw.answer(endpoint, alter_configs::handle).await,
+        CreatePartitionsRequest::KEY => raw.answer(endpoint, topics::grow).await,
+        DeleteRecordsRequest::KEY => raw.answer(endpoint, delete_records::handle).await,
+        DescribeClusterRequest::KEY => raw.answer(endpoint, metadata::describe_cluster).await,
+        JoinGroupRequest::KEY => {
+            let client_id = raw
+                .split(JoinGroupRequest::header_version(version))?
+                .0
+                .client_id
+                .unwrap_or_default()
+                .to_string();
+            let caller = Caller { client_id, host: format!("/{}", connection.peer.ip()) };
+            raw.answer(endpoint, async |endpoint, request: JoinGroupRequest, version| {
+                join::join(endpoint, request, version, caller).await
+            })
+            .await
+        }
+        SyncGroupRequest::KEY => raw.answer(endpoint, join::sync).await,
+        HeartbeatRequest::KEY => raw.answer(endpoint, join::heartbeat).await,
+        LeaveGroupRequest::KEY => raw.answer(endpoint, join::leave).await,
+        OffsetCommitRequest::KEY => raw.answer(endpoint, offsets::commit).await,
+        OffsetFetchRequest::KEY => raw.answer(endpoint, offsets::fetch).await,
+        OffsetDeleteRequest::KEY => raw.answer(endpoint, offsets::delete).await,
+        ListGroupsRequest::KEY => raw.answer(endpoint, inspect::list).await,
+        DescribeGroupsRequest::KEY => raw.answer(endpoint, inspect::describe).await,
+        DeleteGroupsRequest::KEY => raw.answer(endpoint, inspect::delete).await,
         _ => {
             assert!(admin::KEYS.contains(&key), "every API that is served has its arm");
-            let body = raw.body(1)?;
+            let body = raw.split(1)?.1;
             // A promotion is called off when its caller hangs up.
             let answer = tokio::select! {
                 answer = endpoint.coordinator.ask(|reply| super::Request::Admin { key, body, reply }) => answer.ok(),

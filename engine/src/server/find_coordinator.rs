@@ -8,24 +8,30 @@ use super::Endpoint;
 use crate::batch::validate::NO_TRANSACTIONS;
 use crate::protocol::string;
 
+const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
 
 pub(super) async fn handle(
-    _: &Endpoint,
+    endpoint: &Endpoint,
     request: FindCoordinatorRequest,
     version: i16,
 ) -> FindCoordinatorResponse {
-    let reason = if request.key_type == TRANSACTION {
-        NO_TRANSACTIONS
-    } else {
-        "a kmirror node has no groups; assign partitions instead"
-    };
     // Clients retry COORDINATOR_NOT_AVAILABLE for ever, and give up on this one.
-    let answer = Coordinator::default()
-        .with_node_id((-1).into())
-        .with_port(-1)
-        .with_error_code(ResponseError::InvalidRequest.code())
-        .with_error_message(Some(string(reason)));
+    let refusal = |reason| {
+        let nobody = Coordinator::default().with_node_id((-1).into()).with_port(-1);
+        nobody
+            .with_error_code(ResponseError::InvalidRequest.code())
+            .with_error_message(Some(string(reason)))
+    };
+    let answer = match request.key_type {
+        GROUP => Coordinator::default()
+            .with_node_id(endpoint.node_id.into())
+            .with_host(string(&endpoint.advertised.host))
+            .with_port(endpoint.advertised.port.into())
+            .with_error_message(None),
+        TRANSACTION => refusal(NO_TRANSACTIONS),
+        _ => refusal("a standalone kmirror node has no share groups"),
+    };
     if version >= 4 {
         let keys = request.coordinator_keys.into_iter();
         return FindCoordinatorResponse::default()

@@ -1,13 +1,16 @@
-//! Metadata. The node is the only broker, and leads every partition. It never creates a topic.
+//! Metadata and DescribeCluster. The node is the only broker, and leads every partition. It never creates a topic.
 
 use std::collections::HashSet;
 
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
-use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
+use kafka_protocol::messages::{
+    BrokerId, DescribeClusterRequest, DescribeClusterResponse, MetadataRequest, MetadataResponse,
+};
 
 use super::Endpoint;
 use crate::destination::Topic;
@@ -57,6 +60,27 @@ pub(super) async fn handle(
         .with_cluster_id(Some(string(&catalog.cluster_id)))
         .with_controller_id(node)
         .with_topics(topics)
+}
+
+pub(super) async fn describe_cluster(
+    endpoint: &Endpoint,
+    request: DescribeClusterRequest,
+    _: i16,
+) -> DescribeClusterResponse {
+    // The other type asks for the controllers.
+    if request.endpoint_type != 1 {
+        return DescribeClusterResponse::default()
+            .with_error_code(ResponseError::MismatchedEndpointType.code());
+    }
+    let (node, address) = (BrokerId(endpoint.node_id), &endpoint.advertised);
+    let broker = DescribeClusterBroker::default()
+        .with_broker_id(node)
+        .with_host(string(&address.host))
+        .with_port(address.port.into());
+    DescribeClusterResponse::default()
+        .with_cluster_id(string(&endpoint.catalog().cluster_id))
+        .with_controller_id(node)
+        .with_brokers(vec![broker])
 }
 
 fn describe(topic: &Topic, node: BrokerId) -> MetadataResponseTopic {

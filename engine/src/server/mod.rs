@@ -1,10 +1,13 @@
 //! The node as a Kafka endpoint. Each connection lives on one shard, and each API has its file.
 
+mod alter_configs;
 mod api_versions;
 mod connection;
+mod delete_records;
 mod describe_configs;
 mod fetch;
 mod find_coordinator;
+mod groups;
 mod init_producer_id;
 mod list_offsets;
 mod metadata;
@@ -18,12 +21,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+pub use groups::Groups;
 use kafka_protocol::ResponseError;
 use kmirror_io::Pool;
 use kmirror_io::mailbox::{Receiver, Reply, Sender};
 use tokio::sync::watch;
 
-use crate::config::{Address, Properties};
+use crate::config::{Address, Edit, Properties};
 use crate::destination::{Catalog, Topic, TopicSpec};
 use crate::log::{Log, LogError};
 
@@ -49,7 +53,13 @@ pub struct TopicChanges {
 }
 
 pub enum TopicChange {
-    Create { partitions: i32, config: Properties },
+    Create {
+        partitions: i32,
+        config: Properties,
+    },
+    /// To this many partitions.
+    Grow(i32),
+    Configure(Vec<(String, Edit)>),
     Delete,
 }
 
@@ -80,6 +90,7 @@ pub struct Endpoint {
     pub advertised: Address,
     pub catalog: watch::Receiver<Arc<Catalog>>,
     pub coordinator: Sender<Request>,
+    pub groups: Groups,
     pub pool: Pool,
 }
 

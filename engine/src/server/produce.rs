@@ -139,7 +139,7 @@ async fn check(
     let config = &topic.config;
     let rules = Rules {
         size_max: config.message_bytes_max,
-        needs_keys: config.compacts,
+        needs_keys: config.cleaning.is_some(),
         log_append_time: config.log_append_time,
         before_ms_max: config.timestamp_before_ms_max,
         after_ms_max: config.timestamp_after_ms_max,

@@ -1,8 +1,9 @@
-//! CreateTopics and DeleteTopics. The coordinator decides; this is their form on the wire.
+//! CreateTopics, CreatePartitions and DeleteTopics. The coordinator decides; this is their form on the wire.
 
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
@@ -10,8 +11,10 @@ use kafka_protocol::messages::create_topics_response::{
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{
-    CreateTopicsRequest, CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse,
+    CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
+    DeleteTopicsRequest, DeleteTopicsResponse,
 };
+use kafka_protocol::protocol::StrBytes;
 
 use super::describe_configs::settings;
 use super::{Denial, Endpoint, Request, TopicChange, TopicChanges};
@@ -36,6 +39,45 @@ pub(super) async fn change(
     denials
         .into_iter()
         .map(move |denial| denial.and_then(|()| outcomes.next().unwrap_or_else(stopping)))
+}
+
+/// The error code and message of a response.
+pub(super) fn on_the_wire<T>(outcome: &Result<T, Denial>) -> (i16, Option<StrBytes>) {
+    outcome
+        .as_ref()
+        .map_or_else(|(code, reason)| (code.code(), Some(string(reason))), |_| (0, None))
+}
+
+pub(super) async fn grow(
+    endpoint: &Endpoint,
+    request: CreatePartitionsRequest,
+    _: i16,
+) -> CreatePartitionsResponse {
+    let asked = request.topics.iter().map(|topic| {
+        match topic
+            .assignments
+            .iter()
+            .flatten()
+            .all(|assignment| assignment.broker_ids == [endpoint.node_id])
+        {
+            true => Ok((topic.name.as_str().into(), TopicChange::Grow(topic.count))),
+            false => Err((
+                ResponseError::InvalidReplicaAssignment,
+                format!("the only broker is {}", endpoint.node_id),
+            )),
+        }
+    });
+    let results =
+        request.topics.iter().zip(change(endpoint, asked, request.validate_only).await).map(
+            |(topic, outcome)| {
+                let (error_code, error_message) = on_the_wire(&outcome);
+                CreatePartitionsTopicResult::default()
+                    .with_name(topic.name.clone())
+                    .with_error_code(error_code)
+                    .with_error_message(error_message)
+            },
+        );
+    CreatePartitionsResponse::default().with_results(results.collect())
 }
 
 pub(super) async fn create(

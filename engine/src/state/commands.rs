@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use super::records::REMOVED_SUFFIX;
 use super::{Change, Event, MirrorName, MirrorRecord, Seed, State, Subscription, TopicRecord};
-use crate::config::{MirrorConfig, Pattern, Properties};
+use crate::config::{
+    MirrorConfig, Pattern, Properties, THROTTLED_RATE, THROTTLED_REPLICAS, ThrottledReplicas,
+    parse_rate,
+};
 use crate::id::is_legal_name;
-use crate::protocol::admin::Refusal;
+use crate::protocol::admin::{AlterMirror, Refusal};
 
 /// The mirror that a node is started with.
 const DEFAULT_MIRROR: &str = "default";
@@ -27,6 +30,24 @@ pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
             format!("{} and {} more", first.join(", "), rest.len())
         }
         _ => all.join(", "),
+    }
+}
+
+/// The value that `call` gives to `key`, which must be the only one that it names.
+fn sole_value<'a>(
+    call: &'a AlterMirror,
+    key: &str,
+    scope: &str,
+) -> Result<Option<&'a str>, Refusal> {
+    let named: Vec<_> = call
+        .set
+        .iter()
+        .map(|(key, value)| (key, Some(value)))
+        .chain(call.delete.iter().map(|key| (key.as_str(), None)))
+        .collect();
+    match named[..] {
+        [(only, value)] if only == key => Ok(value),
+        _ => refuse!("the only key {scope} that `alter` changes is {key}"),
     }
 }
 
@@ -131,7 +152,41 @@ impl State {
         self.configure(name, &mut mirror, properties).map(|config| (mirror, config))
     }
 
-    pub fn plan_alter(
+    pub fn plan_alter(&self, call: &AlterMirror) -> Result<Vec<Change>, Refusal> {
+        let Some(name) = &call.mirror else {
+            let rate =
+                sole_value(call, THROTTLED_RATE, "without --mirror")?.map(parse_rate).transpose();
+            return Ok(vec![Change::ThrottledRate(
+                rate.map_err(|problem| Refusal(format!("{THROTTLED_RATE}: {problem}")))?,
+            )]);
+        };
+        let names = |key| {
+            call.set
+                .iter()
+                .map(|(key, _)| key)
+                .chain(call.delete.iter().map(String::as_str))
+                .any(|named| named == key)
+        };
+        if names(THROTTLED_RATE) {
+            refuse!("{THROTTLED_RATE} is shared by all mirrors of a node; leave --mirror out");
+        } else if call.topics.is_none() && !names(THROTTLED_REPLICAS) {
+            return self.plan_settings(name, &call.set, &call.delete);
+        }
+        let throttled: ThrottledReplicas = sole_value(call, THROTTLED_REPLICAS, "of topics")?
+            .unwrap_or("*")
+            .parse()
+            .map_err(|problem| Refusal(format!("{THROTTLED_REPLICAS}: {problem}")))?;
+        let topics = self.select(name, call.topics.as_ref())?.into_iter();
+        let changed = |topic: Arc<str>| {
+            Change::Topic(
+                Arc::clone(&topic),
+                Some(TopicRecord { throttled: throttled.clone(), ..self.topics[&topic].clone() }),
+            )
+        };
+        Ok(topics.map(changed).collect())
+    }
+
+    fn plan_settings(
         &self,
         name: &str,
         set: &Properties,

@@ -28,6 +28,7 @@ pub const STATE_TOPIC: &str = "__mirror_state";
 #[derive(Clone, Debug, Default)]
 pub struct State {
     pub seed: Option<Seed>,
+    pub throttled_rate: Option<u64>,
     pub mirrors: BTreeMap<Arc<str>, MirrorRecord>,
     pub topics: BTreeMap<Arc<str>, TopicRecord>,
     pub partitions: BTreeMap<PartitionKey, PartitionRecord>,
@@ -64,6 +65,7 @@ impl State {
         }
         match change {
             Change::Seed(seed) => self.seed = seed,
+            Change::ThrottledRate(rate) => self.throttled_rate = rate,
             Change::Mirror(name, record) => put(&mut self.mirrors, name, record),
             Change::Topic(name, record) => put(&mut self.topics, name, record),
             Change::Partition(key, record) => put(&mut self.partitions, key, record),

@@ -143,7 +143,7 @@ pub struct Handover {
 pub enum Event {
     /// It joins a mirror. `failovers` have been between the two clusters so far.
     Add {
-        from: StartFrom,
+        start: Option<i64>,
         cut: Option<CutOrder>,
         failovers: u32,
     },
@@ -164,7 +164,9 @@ pub enum Event {
 #[serde(rename_all = "camelCase", default)]
 pub struct PartitionRecord {
     pub state: PartitionState,
-    pub start_from: StartFrom,
+    /// Where the copy starts, if not at the source's log start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<i64>,
     pub failovers: u32,
     /// A cut that has been ordered and may not have been made.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -183,8 +185,8 @@ impl PartitionRecord {
         use PartitionState::{Failed, Mirroring, Paused, Preparing, Stopped, Stopping, Unknown};
         let to = |state| Self { state, failure: None, ..self.clone() };
         Some(match (self.state, event) {
-            (Unknown | Stopped, Event::Add { from, cut, failovers }) => {
-                Self { state: Preparing, start_from: from, failovers, cut, ..Self::default() }
+            (Unknown | Stopped, Event::Add { start, cut, failovers }) => {
+                Self { state: Preparing, start, failovers, cut, ..Self::default() }
             }
             (Preparing, Event::Prepared) => Self { cut: None, ..to(Mirroring) },
             (Mirroring, Event::Pause) => to(Paused),
@@ -246,7 +248,7 @@ mod tests {
 
     #[test]
     fn only_the_moves_of_the_diagram_are_legal() {
-        let add = Event::Add { from: StartFrom::Earliest, cut: None, failovers: 0 };
+        let add = Event::Add { start: None, cut: None, failovers: 0 };
         assert_eq!(moves(add), [(Unknown, Preparing), (Stopped, Preparing)]);
         assert_eq!(moves(Event::Prepared), [(Preparing, Mirroring)]);
         assert_eq!(

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::PartitionRecord;
-use crate::config::{Pattern, Properties, TopicConfig};
+use crate::config::{Pattern, Properties, ThrottledReplicas, TopicConfig};
 use crate::id::{Id, is_internal};
 use crate::protocol::admin::to_json;
 
@@ -94,6 +94,8 @@ pub struct TopicRecord {
     /// The clusters that the source's topic is itself a mirror of.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub upstream: Vec<String>,
+    #[serde(default, skip_serializing_if = "ThrottledReplicas::is_all")]
+    pub throttled: ThrottledReplicas,
 }
 
 impl TopicRecord {
@@ -109,7 +111,7 @@ impl TopicRecord {
     /// How long the source keeps tombstones, unless it is known not to compact the topic.
     pub fn tombstone_life_ms(&self) -> Option<i64> {
         let config = TopicConfig::new(self.local_config());
-        (config.compacts || self.config.is_none()).then_some(config.delete_retention_ms)
+        (config.cleaning.is_some() || self.config.is_none()).then_some(config.delete_retention_ms)
     }
 }
 
@@ -144,6 +146,7 @@ pub struct LmoRecord {
 #[serde(tag = "type", rename_all = "camelCase")]
 enum Key {
     Seed,
+    ThrottledRate,
     Mirror { mirror: Arc<str> },
     Topic { topic: Arc<str> },
     Partition(PartitionKey),
@@ -155,6 +158,8 @@ enum Key {
 pub enum Change {
     /// What the node was last started with.
     Seed(Option<Seed>),
+    /// It overrides the rate in the node's settings.
+    ThrottledRate(Option<u64>),
     Mirror(Arc<str>, Option<MirrorRecord>),
     Topic(Arc<str>, Option<TopicRecord>),
     Partition(PartitionKey, Option<PartitionRecord>),
@@ -166,6 +171,7 @@ impl Change {
     pub fn encode(&self) -> (Bytes, Option<Bytes>) {
         let (key, value) = match self {
             Self::Seed(record) => (Key::Seed, record.as_ref().map(to_json)),
+            Self::ThrottledRate(rate) => (Key::ThrottledRate, rate.as_ref().map(to_json)),
             Self::Mirror(name, record) => {
                 (Key::Mirror { mirror: Arc::clone(name) }, record.as_ref().map(to_json))
             }
@@ -185,6 +191,9 @@ impl Change {
     pub fn decode(key: &[u8], value: Option<&[u8]>) -> serde_json::Result<Self> {
         Ok(match serde_json::from_slice(key)? {
             Key::Seed => Self::Seed(value.map(serde_json::from_slice).transpose()?),
+            Key::ThrottledRate => {
+                Self::ThrottledRate(value.map(serde_json::from_slice).transpose()?)
+            }
             Key::Mirror { mirror } => {
                 Self::Mirror(mirror, value.map(serde_json::from_slice).transpose()?)
             }

@@ -11,9 +11,11 @@ use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
 
 use crate::client::{Cause, ClientError, Cluster, ClusterView, Connection};
-use crate::config::{Copied, Properties, TopicKey};
+use crate::config::{Copied, Pattern, Properties, TopicKey};
+use crate::id::TopicPartition;
 use crate::protocol::admin::{Json, LastMirroredOffsets, TopicLineage};
-use crate::protocol::{CONFIG_SOURCE_TOPIC, RESOURCE_TOPIC, error_name, string};
+use crate::protocol::{CONFIG_SOURCE_TOPIC, LATEST, RESOURCE_TOPIC, error_name, string};
+use crate::state::StartFrom;
 
 /// A broker can lag behind the controller, so a topic must be missing for this long to count as deleted.
 const DELETION_GRACE: Duration = Duration::from_secs(5);
@@ -39,12 +41,14 @@ pub struct Survey {
 
 pub struct Surveyor {
     cluster: Cluster,
+    /// Topic settings that are not copied.
+    excluded: Option<Pattern>,
     missing_since: HashMap<Arc<str>, Instant>,
 }
 
 impl Surveyor {
-    pub fn new(cluster: Cluster) -> Self {
-        Self { cluster, missing_since: HashMap::new() }
+    pub fn new(cluster: Cluster, excluded: Option<Pattern>) -> Self {
+        Self { cluster, excluded, missing_since: HashMap::new() }
     }
 
     /// Whether a topic is missing, and another survey will soon tell whether it was deleted.
@@ -66,12 +70,62 @@ impl Surveyor {
         for names in names.chunks(TOPICS_PER_REQUEST) {
             let read = self.cluster.with_any(async |connection| {
                 connection.check_cluster(&view.cluster_id).await?;
-                read_details(connection, names).await
+                read_details(connection, names, self.excluded.as_ref()).await
             });
             details.extend(names.iter().cloned().zip(read.await?));
         }
         let deleted = self.confirm_deletions(&view).await;
         Ok(Survey { view: Arc::new(view), details, deleted })
+    }
+
+    /// The offsets that `from` stands for right now, in the topics that `survey` has details of.
+    pub async fn start_offsets(
+        &self,
+        survey: &Survey,
+        from: StartFrom,
+    ) -> Result<HashMap<TopicPartition, i64>, String> {
+        let timestamp = match from {
+            StartFrom::Earliest => return Ok(HashMap::new()),
+            StartFrom::Latest => LATEST,
+            StartFrom::Time(ms) => ms.try_into().unwrap_or(i64::MAX),
+        };
+        let (view, mut by_leader, mut offsets) =
+            (&survey.view, HashMap::<_, Vec<_>>::new(), HashMap::new());
+        for (topic, index) in survey.details.keys().flat_map(|topic| {
+            (0..view.topics[topic].leaders.len()).map(move |index| (topic, index))
+        }) {
+            let partition = TopicPartition { topic: Arc::clone(topic), partition: index as i32 };
+            let (leader, _) =
+                view.leader(&partition).map_err(|error| format!("{partition}: {error}"))?;
+            by_leader.entry(leader.id).or_default().push((partition, leader));
+        }
+        for (broker, partitions) in by_leader {
+            // The end is asked for first, so that no record can come between the two answers unseen.
+            let ask = async {
+                let mut connection = self
+                    .cluster
+                    .connect(&view.brokers[&broker])
+                    .await?
+                    .checked(&view.cluster_id)
+                    .await?;
+                Ok::<_, ClientError>((
+                    connection.list_offsets(&partitions, LATEST).await?,
+                    connection.list_offsets(&partitions, timestamp).await?,
+                ))
+            };
+            let (ends, found) = ask.await.map_err(|error| error.to_string())?;
+            for (partition, _) in partitions {
+                // No record is as late as a timestamp that gets -1.
+                let offset = found
+                    .get(&partition)
+                    .and_then(|offset| if offset < 0 { ends.get(&partition) } else { Ok(offset) });
+                offsets.insert(
+                    partition.clone(),
+                    offset.map_err(|error| format!("{partition}: {error}"))?,
+                );
+            }
+        }
+        Ok(offsets)
     }
 
     /// A deletion makes the copy writable, so it takes every broker's word.
@@ -114,6 +168,7 @@ impl Surveyor {
 async fn read_details(
     connection: &mut Connection,
     names: &[Arc<str>],
+    excluded: Option<&Pattern>,
 ) -> Result<Vec<Details>, ClientError> {
     let mut configs = HashMap::new();
     if connection.version::<DescribeConfigsRequest>().is_ok() {
@@ -133,7 +188,7 @@ async fn read_details(
             response
                 .results
                 .iter()
-                .map(|result| (result.resource_name.to_string(), copied_config(result))),
+                .map(|result| (result.resource_name.to_string(), copied_config(result, excluded))),
         );
     }
     let mut lineages = HashMap::new();
@@ -154,7 +209,10 @@ async fn read_details(
     Ok(names.iter().map(details).collect())
 }
 
-fn copied_config(result: &DescribeConfigsResult) -> Result<Properties, String> {
+fn copied_config(
+    result: &DescribeConfigsResult,
+    excluded: Option<&Pattern>,
+) -> Result<Properties, String> {
     match result.error_code.err() {
         Some(ResponseError::TopicAuthorizationFailed) => {
             return Err("the mirror's principal needs DESCRIBE_CONFIGS on the topic".into());
@@ -170,7 +228,10 @@ fn copied_config(result: &DescribeConfigsResult) -> Result<Properties, String> {
             Copied::Override => is_set,
             Copied::Never => false,
         };
-        (copy && key.check(value).is_ok()).then_some((key.name, value))
+        (copy
+            && !excluded.is_some_and(|excluded| excluded.matches(key.name))
+            && key.check(value).is_ok())
+        .then_some((key.name, value))
     });
     Ok(copied.collect())
 }

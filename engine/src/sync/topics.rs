@@ -8,7 +8,7 @@ use crate::client::TopicView;
 use crate::destination::Catalog;
 use crate::id::Id;
 use crate::state::{
-    Change, Event, MirrorName, MirrorRecord, PartitionRecord, Remedy, StartFrom, State, TopicRecord,
+    Change, Event, MirrorName, MirrorRecord, PartitionRecord, Remedy, State, TopicRecord,
 };
 
 /// The most partitions that a node holds. Each needs a directory and a memory map.
@@ -131,7 +131,7 @@ impl<'a> Planner<'a> {
                     .into())
             }
             (.., Some(details)) => {
-                let fresh = |_| Event::Add { from: StartFrom::Earliest, cut: None, failovers: 0 };
+                let fresh = |_| Event::Add { start: None, cut: None, failovers: 0 };
                 self.attach(topic, source, details, fresh)
             }
             (.., None) => Ok(()),
@@ -177,6 +177,7 @@ impl<'a> Planner<'a> {
             partitions: count as i32,
             config: details.config.clone().ok(),
             upstream: details.lineage.upstream.clone(),
+            throttled: Default::default(),
         };
         if self.state.topics.get(topic).is_some_and(|known| known.key(0) != record.key(0)) {
             self.plan.changes.extend(self.state.forget_topic(topic));
@@ -209,7 +210,7 @@ impl<'a> Planner<'a> {
         if record != *known {
             self.plan.changes.push(Change::Topic(Arc::clone(topic), Some(record.clone())));
             self.add_partitions(&record, known.partitions, |_| Event::Add {
-                from: StartFrom::Earliest,
+                start: None,
                 cut: None,
                 failovers: 0,
             });

@@ -1,22 +1,26 @@
 //! The destination that is one node and its directory.
 
+mod offsets;
 mod registry;
 mod table;
+mod upkeep;
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use kmirror_io::Pool;
+pub use offsets::GroupOffsets;
 use registry::Registry;
 use table::Table;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::{Catalog, Destination, Topic, TopicSpec};
+use super::{Catalog, Commit, Destination, Held, OffsetKey, Topic, TopicSpec};
 use crate::config::TopicConfig;
 use crate::id::{Id, TopicPartition};
 use crate::log::{self, DataDirectory, Log, LogError, Thoroughness};
+use crate::protocol::OFFSETS_TOPIC;
 use crate::state::{Change, STATE_TOPIC, State};
 
 const STATE_TOPIC_ID: Id = Id(Uuid::from_bytes(*b"kmirror: mirrors"));
@@ -29,6 +33,9 @@ pub struct Standalone {
     pool: Pool,
     state: Table,
     registry: Registry,
+    offsets: GroupOffsets,
+    /// Read by each round of background work, so that closing can wait for them.
+    upkeep: Arc<tokio::sync::RwLock<()>>,
     catalog: watch::Sender<Arc<Catalog>>,
     /// Reserved on the disk and not handed out. Only the coordinator's handle uses them.
     producer_ids: Range<i64>,
@@ -44,20 +51,26 @@ impl Standalone {
         let (registry, registered) = Registry::open(&directory)?;
 
         let mut catalog = Catalog::new(directory.cluster_id().to_string());
-        let config = TopicConfig::new([("cleanup.policy", "compact")].into_iter().collect());
-        let partitions = vec![Ok(Arc::clone(&state_table.log))];
-        catalog.insert(Topic {
-            name: STATE_TOPIC.into(),
-            id: STATE_TOPIC_ID,
-            config,
-            mirror_name: None,
-            partitions,
-        });
+        let offsets = GroupOffsets::open(&directory)?;
+        for (name, id, log) in [
+            (STATE_TOPIC, STATE_TOPIC_ID, &state_table.log),
+            (OFFSETS_TOPIC, offsets::ID, offsets.log()),
+        ] {
+            catalog.insert(Topic {
+                name: name.into(),
+                id,
+                config: Table::config(),
+                mirror_name: None,
+                partitions: vec![Ok(Arc::clone(log))],
+            });
+        }
         let standalone = Self {
             directory: Arc::new(directory),
             pool,
             state: state_table,
             registry,
+            offsets,
+            upkeep: Arc::default(),
             catalog: watch::Sender::new(Arc::new(catalog)),
             producer_ids: registered.next_producer_id..registered.next_producer_id,
         };
@@ -69,6 +82,11 @@ impl Standalone {
     /// Follows the catalog from any thread.
     pub fn subscribe(&self) -> watch::Receiver<Arc<Catalog>> {
         self.catalog.subscribe()
+    }
+
+    /// The group offsets, for the shards that serve them.
+    pub fn offsets(&self) -> GroupOffsets {
+        self.offsets.clone()
     }
 
     /// Opens the partitions of `specs` that are not open, and publishes the topics.
@@ -91,15 +109,11 @@ impl Standalone {
                     })
                 }
             };
-            let partitions = (0..spec.partitions).map(partition).collect();
+            let partitions: Vec<_> = (0..spec.partitions).map(partition).collect();
             let TopicSpec { name, id, config, mirror_name, .. } = spec;
-            catalog.insert(Topic {
-                name,
-                id,
-                config: TopicConfig::new(config),
-                mirror_name,
-                partitions,
-            });
+            let config = TopicConfig::new(config);
+            partitions.iter().flatten().for_each(|log| log.set_segment_bytes(config.segment_bytes));
+            catalog.insert(Topic { name, id, config, mirror_name, partitions });
         }
         // A log that fails here keeps its error, and is synced again before its first append.
         log::sync(&opened, Thoroughness::Routine);
@@ -116,30 +130,15 @@ impl Standalone {
     fn finish_deletion(&self, spec: &TopicSpec) -> Result<(), LogError> {
         let partition = |partition| TopicPartition { topic: Arc::clone(&spec.name), partition };
         (0..spec.partitions).try_for_each(|index| self.directory.remove_log(&partition(index)))?;
+        self.offsets.update(|committed| {
+            committed.revise(|partition, _| (partition.topic == spec.name).then_some(None))
+        })?;
         self.registry.remove(&spec.name)
-    }
-
-    /// Syncs what has changed, again and again, so that no append stays unsynced for much longer
-    /// than `interval`.
-    pub async fn keep_synced(self, interval: Duration) {
-        let mut ticks = tokio::time::interval(interval);
-        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let mut failing = false;
-        loop {
-            ticks.tick().await;
-            let standalone = self.clone();
-            let errors =
-                self.pool.run(move || log::sync(&standalone.logs(), Thoroughness::Routine)).await;
-            if let Some(error) = errors.first().filter(|_| !failing) {
-                tracing::error!("{} logs cannot be synced: {error}", errors.len());
-            }
-            failing = !errors.is_empty();
-        }
     }
 
     /// Leaves every log as Kafka's tools expect it. Nothing may append any more. It waits for the disk.
     pub fn close(&self) -> Result<(), LogError> {
-        let logs = self.logs();
+        let (_idle, logs) = (self.upkeep.blocking_write(), self.logs());
         // A write that a shard has handed to the pool can outlast the shard.
         logs.iter().for_each(|log| log.blocking_writer().close_for_writes());
         log::sync(&logs, Thoroughness::Complete).into_iter().next().map_or(Ok(()), Err)
@@ -191,6 +190,44 @@ impl Destination for Standalone {
     async fn delete_topic(&self, name: &str) -> Result<(), LogError> {
         let (standalone, topic) = (self.clone(), self.catalog().topic(name).cloned());
         self.pool.run(move || topic.map_or(Ok(()), |topic| standalone.delete(&topic))).await
+    }
+
+    async fn held_offsets(&self, keys: &[OffsetKey]) -> Vec<Held> {
+        // Shards need this lock too, so it is not held for the whole list.
+        keys.iter().map(|key| self.offsets.lock().held(key)).collect()
+    }
+
+    async fn replace_offsets(
+        &self,
+        writes: Vec<(OffsetKey, Held, Commit)>,
+    ) -> Result<(), LogError> {
+        if writes.is_empty() {
+            return Ok(());
+        }
+        let offsets = self.offsets.clone();
+        let replace = move || {
+            offsets.update(|committed| {
+                writes
+                    .into_iter()
+                    .filter(|(key, held, _)| committed.held(key) == *held)
+                    .map(|(key, _, commit)| (key, Some(commit)))
+                    .collect()
+            })
+        };
+        self.pool.run(replace).await
+    }
+
+    async fn lower_offsets(&self, ends: HashMap<TopicPartition, i64>) -> Result<(), LogError> {
+        if ends.is_empty() {
+            return Ok(());
+        }
+        let offsets = self.offsets.clone();
+        let lowered = move |partition: &_, commit: &Commit| {
+            ends.get(partition)
+                .filter(|&&end| commit.offset > end)
+                .map(|&end| Some(Commit::mirrored(end, commit.metadata.clone())))
+        };
+        self.pool.run(move || offsets.update(|committed| committed.revise(lowered))).await
     }
 
     async fn wait_for_replicas(&self, logs: Vec<Arc<Log>>) {

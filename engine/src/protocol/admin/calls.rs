@@ -70,6 +70,25 @@ pub struct Description {
     pub last_contact_age_ms: Option<u64>,
     /// After a failover, the offset that follows the last mirrored record.
     pub last_mirrored_offset: Option<i64>,
+    /// The state of its mirror's metadata sync.
+    #[serde(flatten)]
+    pub sync: SyncStatus,
+}
+
+/// How old a mirror's metadata is. What has never been synced is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SyncStatus {
+    /// The list of topics and partitions.
+    pub topics_sync_age_ms: Option<u64>,
+    /// The topics' settings.
+    pub config_sync_age_ms: Option<u64>,
+    /// The groups' offsets.
+    pub offset_sync_age_ms: Option<u64>,
+    /// What keeps one of them from being synced.
+    pub sync_error: Option<String>,
+    /// The partition that newer offsets have been waiting for.
+    pub offsets_held_back_by: Option<String>,
 }
 
 /// Lists the mirrors.
@@ -108,6 +127,8 @@ pub struct CreateMirror {
 pub struct AlterMirror {
     /// The mirror. Without one, the settings are the node's own.
     pub mirror: Option<String>,
+    /// The mirror's topics, for `mirror.replication.throttled.replicas`.
+    pub topics: Option<Pattern>,
     /// Keys to set.
     pub set: Properties,
     /// Keys to put back to their defaults.

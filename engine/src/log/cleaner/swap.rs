@@ -1,0 +1,166 @@
+//! Writes a compacted segment, and puts it in the place of those that it was made from.
+//!
+//! The new files are made durable in a directory of their own. The swap takes effect with the
+//! checkpoint that says `swapping`; they are moved afterwards, by recovery if need be.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, ErrorKind, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use kmirror_io::disk;
+
+use super::Cleaned;
+use crate::batch::Header;
+use crate::crash;
+use crate::log::contents::{ActiveSegment, SealedSegment};
+use crate::log::error::{Context, LogError};
+use crate::log::files::{self, Unsynced};
+use crate::log::index::{self, Aborted, Entry, OffsetEntry, TimeEntry};
+use crate::log::{Log, Thoroughness};
+
+const WORK_DIRECTORY: &str = "cleaning";
+const BUFFER_SIZE: usize = 1 << 20;
+
+/// A compacted segment that is not part of the log yet. If it never gets to be, its files are removed.
+pub(super) struct Rewrite {
+    log: Arc<Log>,
+    offsets: Range<i64>,
+    directory: PathBuf,
+    file: BufWriter<File>,
+    segment: ActiveSegment,
+    /// Set once a checkpoint may refer to the files.
+    is_needed: bool,
+}
+
+impl Rewrite {
+    pub(super) fn start(log: Arc<Log>, offsets: Range<i64>) -> Result<Self, LogError> {
+        let directory = log.directory.join(WORK_DIRECTORY);
+        files::remove_directory(&directory)?;
+        let file = fs::create_dir(&directory).and_then(|()| {
+            File::create(files::segment_file(&directory, offsets.start, files::LOG))
+        });
+        let file = BufWriter::with_capacity(BUFFER_SIZE, file.context("create", &directory)?);
+        let segment = ActiveSegment { base_offset: offsets.start, ..ActiveSegment::default() };
+        Ok(Self { log, offsets, directory, file, segment, is_needed: false })
+    }
+
+    pub(super) fn push(&mut self, batch: &[u8], aborted: Option<Aborted>) -> Result<(), LogError> {
+        if self.segment.size + batch.len() > i32::MAX as usize {
+            return Err(std::io::Error::from(ErrorKind::FileTooLarge))
+                .context("write", &self.directory);
+        }
+        self.log.settings.space.claim(batch.len(), &self.directory)?;
+        self.file.write_all(batch).context("write", &self.directory)?;
+        self.segment.add(
+            &Header::parse(batch).ok().flatten().expect("the batch has been parsed or made here"),
+        );
+        self.segment.aborted.recent.extend(aborted);
+        Ok(())
+    }
+
+    /// Writes the indexes, and makes everything durable.
+    pub(super) fn finish(mut self) -> Result<Self, LogError> {
+        let (directory, base, mut unsynced) =
+            (&self.directory, self.offsets.start, Unsynced::default());
+        self.file
+            .flush()
+            .and_then(|()| self.file.get_ref().sync_data())
+            .context("write", directory)?;
+        self.segment.index_latest();
+        self.segment.offsets.store(directory, base, &mut unsynced)?;
+        self.segment.times.store(directory, base, &mut unsynced)?;
+        // Even if it is empty, since it has to replace the old one.
+        self.segment.aborted.store(directory, base, &mut unsynced)?;
+        unsynced.add(&self.log.directory);
+        unsynced.0.iter().try_for_each(|path| disk::sync(path).context("sync", path))?;
+        Ok(self)
+    }
+
+    /// Replaces the old segments, unless the log has left `generation` or lost one of them meanwhile.
+    /// Returns the new generation.
+    pub(super) fn swap_in(
+        mut self,
+        generation: u64,
+        progress: impl FnOnce(&mut Cleaned),
+    ) -> Result<Option<u64>, LogError> {
+        let log = Arc::clone(&self.log);
+        let (_no_cut, _no_reads) = (log.blocking_writer(), log.change_files());
+        let mut contents = log.contents();
+        let position =
+            |offset| contents.sealed.partition_point(|sealed| sealed.base_offset < offset);
+        let replaced = position(self.offsets.start)..position(self.offsets.end);
+        let is_there = contents
+            .sealed
+            .get(replaced.start)
+            .is_some_and(|first| first.base_offset == self.offsets.start);
+        if contents.generation != generation || contents.removed || !is_there {
+            return Ok(None);
+        }
+        let has_aborted = self.segment.aborted.stored_count > 0;
+        contents.sealed.splice(
+            replaced,
+            [SealedSegment {
+                base_offset: self.offsets.start,
+                size: self.segment.size,
+                has_aborted,
+            }],
+        );
+        contents.summary.cleaned.swapping = Some(self.offsets.clone());
+        progress(&mut contents.summary.cleaned);
+        contents.next_generation();
+        contents.revision += 1;
+        let generation = contents.generation;
+        drop(contents);
+
+        self.is_needed = true;
+        crash::point();
+        let swapped = log.sync(Thoroughness::Routine).inspect(|()| crash::point());
+        if let Err(error) = swapped.and_then(|()| finish_swap(&log.directory, Some(&self.offsets)))
+        {
+            // The files are not what the contents say, and only recovery can tell which they should be.
+            log.note_failure(&LogError::write_lost(
+                &log.directory,
+                std::io::Error::other(error.clone()),
+            ));
+            return Err(error);
+        }
+        let mut contents = log.contents();
+        contents.summary.cleaned.swapping = None;
+        contents.revision += 1;
+        drop(contents);
+        log.sync(Thoroughness::Routine).map(|()| Some(generation))
+    }
+}
+
+impl Drop for Rewrite {
+    fn drop(&mut self) {
+        if !self.is_needed {
+            let _ = fs::remove_dir_all(&self.directory);
+        }
+    }
+}
+
+/// Does what is left of the swap of `offsets`, if one is under way, and removes the work directory.
+pub(in crate::log) fn finish_swap(
+    directory: &Path,
+    offsets: Option<&Range<i64>>,
+) -> Result<(), LogError> {
+    let work = directory.join(WORK_DIRECTORY);
+    if let Some(offsets) = offsets {
+        for extension in
+            [OffsetEntry::EXTENSION, TimeEntry::EXTENSION, Aborted::EXTENSION, files::LOG]
+        {
+            let [from, to] = [&*work, directory]
+                .map(|directory| files::segment_file(directory, offsets.start, extension));
+            files::ignore_missing(fs::rename(from, &to)).context("replace", &to)?;
+            crash::point();
+        }
+        for (&joined, _) in files::list_segments(directory)?.range(offsets.start + 1..offsets.end) {
+            index::remove_segment(directory, joined)?;
+        }
+        disk::sync(directory).context("sync", directory)?;
+    }
+    files::remove_directory(&work)
+}
