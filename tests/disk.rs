@@ -87,13 +87,15 @@ fn a_write_that_does_not_fit_is_refused_and_leaves_no_trace() {
 #[test]
 fn segments_that_the_source_has_deleted_give_way_when_the_disk_is_full() {
     let (kafka, source) = source_with("reclaimed", 1);
-    source.fill("reclaimed", 2000, 10_000);
+    // More than the node keeps free, or deleting it all would not be enough.
+    source.fill("reclaimed", 5000, 10_000);
     let node = mirror(kafka.address(), "reclaimed")
         .set("log.segment.bytes", "2000000")
+        .set("log.retention.check.interval.ms", "200")
         .small_disk(DISK_MEBIBYTES)
         .start();
     wait_for_copy(&source, &node, "reclaimed");
-    source.delete_records("reclaimed", 0, 2000);
+    source.delete_records("reclaimed", 0, 5000);
     wait_for_copy(&source, &node, "reclaimed");
 
     fill_disk(&node);

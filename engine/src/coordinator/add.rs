@@ -9,44 +9,97 @@ use crate::config::TopicConfig;
 use crate::destination::{Destination, Topic};
 use crate::id::TopicPartition;
 use crate::protocol::admin::{AddTopicsToMirror, Outcome, Refusal};
-use crate::state::commands::refuse;
+use crate::protocol::{EARLIEST, LATEST};
+use crate::state::commands::{refuse, some_of};
 use crate::state::failback::Evidence;
-use crate::state::{CutOrder, Event, LmoKey, Subscription};
+use crate::state::{CutOrder, Event, LmoKey, StartFrom, Subscription};
 use crate::sync::survey::Survey;
 use crate::sync::topics::Planner;
 
 /// Only a cluster that has seen a transactional producer has this topic.
 const TRANSACTION_STATE_TOPIC: &str = "__transaction_state";
 
+/// What `add` has learned from the source.
+struct Inquiry {
+    survey: Survey,
+    /// Where `--from` starts new copies.
+    starts: HashMap<TopicPartition, i64>,
+    /// The source's log starts, in the topics that exist here.
+    log_starts: HashMap<TopicPartition, i64>,
+}
+
 pub(super) async fn add<D: Destination>(
     shared: &Shared<D>,
     call: AddTopicsToMirror,
+    abandoned: impl Future<Output = ()>,
 ) -> Result<Outcome, Refusal> {
     let subscription = Subscription { topics: call.topics.clone(), exclude: call.exclude.clone() };
-    let (config, mut surveyor) = {
-        let coordinator = shared.lock().await;
-        let config = coordinator.config_of(&call.mirror)?;
-        let surveyor = coordinator.surveyor(&call.mirror, &config);
-        (config, surveyor)
+    let coordinator = shared.lock().await;
+    let (before, catalog) = (
+        (coordinator.config_of(&call.mirror)?, coordinator.failovers),
+        coordinator.destination.catalog(),
+    );
+    let mut surveyor = coordinator.surveyor(&call.mirror, &before.0);
+    drop(coordinator);
+    let inquire = async {
+        let survey = surveyor
+            .survey(&[], |topic| subscription.matches(topic))
+            .await
+            .map_err(source::unreachable)?;
+        let all: Vec<_> = survey.details.keys().collect();
+        let starts = match call.from {
+            StartFrom::Earliest => HashMap::new(),
+            StartFrom::Latest => surveyor.offsets(&survey.view, &all, LATEST).await?,
+            StartFrom::Time(ms) => {
+                surveyor.offsets(&survey.view, &all, ms.try_into().unwrap_or(i64::MAX)).await?
+            }
+        };
+        let is_own = |topic: &&Arc<str>| {
+            catalog
+                .topic(topic)
+                .is_some_and(|local| local.partitions.iter().flatten().any(|log| log.is_own()))
+        };
+        let log_starts = surveyor
+            .offsets(&survey.view, &all.into_iter().filter(is_own).collect::<Vec<_>>(), EARLIEST)
+            .await?;
+        Ok(Inquiry { survey, starts, log_starts })
     };
-    let survey = surveyor
-        .survey(&[], |topic| subscription.matches(topic))
-        .await
-        .map_err(|error| Refusal(source::unreachable(error)))?;
-    let starts = surveyor.start_offsets(&survey, call.from).await;
-    let starts =
-        starts.map_err(|error| Refusal(format!("cannot find where --from starts: {error}")))?;
-
+    // A source can answer long after the operator has given up and failed over instead.
+    let inquiry = tokio::select! {
+        inquiry = inquire => inquiry.map_err(Refusal)?,
+        () = abandoned => refuse!("the caller has gone"),
+    };
     let mut coordinator = shared.lock().await;
-    if coordinator.config_of(&call.mirror)? != config {
-        refuse!("the mirror {} was altered meanwhile; try again", call.mirror);
+    if (coordinator.config_of(&call.mirror)?, coordinator.failovers) != before {
+        refuse!(
+            "the mirror {} was altered, or topics were failed over, while the source was asked; nothing has changed",
+            call.mirror
+        );
     }
-    let outcome = coordinator.add_topics(&call, subscription, &survey, &starts).await;
+    let outcome = coordinator.add_topics(&call, subscription, &inquiry).await;
     if outcome.is_err() {
         // This opens again what was closed for writes.
         coordinator.settle().await;
     }
     outcome
+}
+
+/// A mirror follows its source's log start, which can hide records that only this side still has.
+fn hidden_heads(cuts: &[Measured], log_starts: &HashMap<TopicPartition, i64>) -> Option<String> {
+    let heads = cuts.iter().filter_map(|measured| {
+        let (start, until) = (
+            measured.log.bounds().start,
+            measured.order.end?.min(*log_starts.get(&measured.partition)?),
+        );
+        (start < until)
+            .then(|| format!("{} from offset {start} to {}", measured.partition, until - 1))
+    });
+    let heads = some_of(heads);
+    (!heads.is_empty()).then(|| format!("the source's log starts later, so this node's first records get hidden, and deleted after mirror.delete.delay.ms: {heads}"))
+}
+
+fn cannot(topic: &str, reason: String) -> Refusal {
+    Refusal(format!("the topic {topic} cannot be added: {reason}; --exclude leaves it out"))
 }
 
 /// What the two sides' records say about the local partitions of the topics that are added.
@@ -63,8 +116,7 @@ impl<D: Destination> Coordinator<D> {
         &mut self,
         call: &AddTopicsToMirror,
         subscription: Subscription,
-        survey: &Survey,
-        starts: &HashMap<TopicPartition, i64>,
+        Inquiry { survey, starts, log_starts }: &Inquiry,
     ) -> Result<Outcome, Refusal> {
         let catalog = self.destination.catalog();
         let name = Arc::clone(self.state.mirror(&call.mirror)?.0);
@@ -88,17 +140,7 @@ impl<D: Destination> Coordinator<D> {
                 .is_some_and(|known| known.mirror.name == name && !known.mirror.removed)
         };
         let added: Vec<_> = topics.iter().filter(|topic| !is_active(topic)).collect();
-        let cannot = |topic: &str, reason: String| {
-            Refusal(format!("the topic {topic} cannot be added: {reason}; --exclude leaves it out"))
-        };
-        let mut findings = Findings::default();
-        for &topic in &added {
-            if planner.is_loop(&survey.details[topic]) {
-                return Err(cannot(topic, "it is still a mirror of this cluster on the source, so that would be a loop; fail it over there first".into()));
-            }
-            planner.check_free(topic).map_err(|reason| cannot(topic, reason))?;
-            catalog.topic(topic).inspect(|local| self.weigh_evidence(local, survey, &mut findings));
-        }
+        let findings = self.examine(&added, &planner, survey)?;
 
         let cuts = self.measure(findings.orders.clone()).await?;
         let orders: HashMap<_, _> =
@@ -123,7 +165,11 @@ impl<D: Destination> Coordinator<D> {
             .filter(|_| cuts.iter().any(|measured| measured.cut.is_some()))
             .map(ToString::to_string)
             .collect();
+        notes.extend(hidden_heads(&cuts, log_starts));
         check_allowed(&cuts, call.truncate, &notes)?;
+        if let Some(hidden) = hidden_heads(&cuts, log_starts).filter(|_| !call.truncate) {
+            refuse!("{hidden}. Nothing has changed; pass --truncate to go on");
+        }
         if !planner.mirror.subscriptions.contains(&subscription) {
             planner.mirror.subscriptions.push(subscription);
         }
@@ -135,6 +181,25 @@ impl<D: Destination> Coordinator<D> {
             notes.push("the source cluster has had transactional producers. Their records are copied, but after a failover a standalone node takes no transactions".into());
         }
         Ok(Outcome { notes, ..self.conclude(changes, &topics, &cuts, call.dry_run).await? })
+    }
+
+    /// Refuses topics that cannot be added, and finds out how much of the others can stay.
+    fn examine(
+        &self,
+        topics: &[&Arc<str>],
+        planner: &Planner<'_>,
+        survey: &Survey,
+    ) -> Result<Findings, Refusal> {
+        let (catalog, mut findings) = (self.destination.catalog(), Findings::default());
+        for &topic in topics {
+            if planner.is_loop(&survey.details[topic]) {
+                let reason = "it is still a mirror of this cluster on the source, so that would be a loop; fail it over there first";
+                return Err(cannot(topic, reason.into()));
+            }
+            planner.check_free(topic).map_err(|reason| cannot(topic, reason))?;
+            catalog.topic(topic).inspect(|local| self.weigh_evidence(local, survey, &mut findings));
+        }
+        Ok(findings)
     }
 
     /// Stops the writes, and measures again what has been written meanwhile.

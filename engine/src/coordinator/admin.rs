@@ -67,7 +67,8 @@ async fn call<D: Destination>(
             serve(body, async |call: DeleteMirror| shared.lock().await.delete(call).await).await
         }
         AddTopicsToMirror::KEY => {
-            serve(body, async |call: AddTopicsToMirror| add::add(shared, call).await).await
+            serve(body, async |call: AddTopicsToMirror| add::add(shared, call, abandoned).await)
+                .await
         }
         PauseMirror::KEY => {
             serve(body, async |call: PauseMirror| shared.lock().await.pause(call).await).await
@@ -166,6 +167,7 @@ impl<D: Destination> Coordinator<D> {
 
         if !call.dry_run {
             tracing::info!("mirror {name}: failing over {}", some_of(&topics));
+            self.failovers += 1;
             self.destination.prepare_failover().await;
             if call.latest_offsets {
                 self.release_latest_offsets(&call.mirror, &topics);

@@ -129,7 +129,7 @@ impl<D: Destination> Coordinator<D> {
             );
         }
         self.commit(changes).await?;
-        self.cuts += u64::from(prepared.iter().any(|(work, ())| work.record.cut.is_some()));
+        self.preparations += u64::from(!prepared.is_empty());
         self.watch_sources();
         self.place_partitions().await;
         Ok(())

@@ -124,9 +124,9 @@ async fn read_for_ever(setup: ReaderSetup, broker: i32, address: Address, cluste
     let (mut scope, mut full_at) = (None, Instant::now());
     loop {
         let started = Instant::now();
-        let (topics, cuts) =
-            (setup.interest.borrow().mirrored.clone(), setup.interest.borrow().cuts);
-        let present = Some((topics.clone(), cuts));
+        let (topics, preparations) =
+            (setup.interest.borrow().mirrored.clone(), setup.interest.borrow().preparations);
+        let present = Some((topics.clone(), preparations));
         if scope != present || started >= full_at + FULL_READING_INTERVAL {
             (scope, full_at) = (present, started);
             reader.forget();
@@ -182,13 +182,25 @@ impl<D: Destination> Coordinator<D> {
             return;
         }
         let now = Instant::now();
-        let laggards = self.placement.laggards().await;
+        let running = self.placement.laggards().await;
+        let cluster =
+            |name: &str| self.state.mirrors.get(name).map(|record| &record.source_cluster_id);
+        // A partition that is paused, failed or failed over holds offsets back until the source is seen to
+        // be alive since. Otherwise, failing over topic by topic would release what the first ones lack.
+        self.placement.halted.retain(|_, (halted, since)| {
+            let others = running
+                .iter()
+                .filter(|laggard| cluster(&laggard.mirror) == cluster(&halted.mirror));
+            cluster(&halted.mirror).is_some()
+                && others.map(|laggard| laggard.complete_at).min().flatten() < Some(*since)
+        });
         for mirror in busy {
+            let laggards =
+                running.iter().chain(self.placement.halted.values().map(|(halted, _)| halted));
             // An application's output can be in another mirror of the same cluster.
             let cluster =
                 |name: &str| self.state.mirrors.get(name).map(|record| &record.source_cluster_id);
             let oldest = laggards
-                .iter()
                 .filter(|laggard| cluster(&laggard.mirror) == cluster(&mirror))
                 .min_by_key(|laggard| laggard.complete_at);
             let sync =
@@ -226,10 +238,10 @@ impl<D: Destination> Coordinator<D> {
         let keys: Vec<_> = due.keys().cloned().collect();
         let (catalog, mut writes, mut done) = (self.destination.catalog(), Vec::new(), Vec::new());
         for (held, key) in self.destination.held_offsets(&keys).await.into_iter().zip(keys) {
-            let is_copy = self
-                .state
-                .entry(&key.partition)
-                .is_some_and(|entry| entry.record.state != PartitionState::Preparing);
+            // The source of a failed partition may have other records at these offsets.
+            let is_copy = self.state.entry(&key.partition).is_some_and(|entry| {
+                matches!(entry.record.state, PartitionState::Mirroring | PartitionState::Paused)
+            });
             let log =
                 catalog.log(&key.partition).ok().filter(|log| is_copy && log.position().is_some());
             let step = groups::plan(&due[&key], &held, log.map(|log| log.bounds()));
@@ -241,6 +253,19 @@ impl<D: Destination> Coordinator<D> {
             }
         }
         done.iter().for_each(|key| _ = due.remove(key));
+        if writes.is_empty() {
+            return;
+        }
+        // After a power loss, no commit may be there whose output is not.
+        let cluster =
+            |name: &str| self.state.mirrors.get(name).map(|record| &record.source_cluster_id);
+        let copies = self.state.topics.iter().filter(|(_, topic)| {
+            !topic.mirror.removed && cluster(&topic.mirror.name) == cluster(mirror)
+        });
+        let logs = copies
+            .filter_map(|(name, _)| catalog.topic(name))
+            .flat_map(|topic| topic.partitions.iter().flatten().cloned());
+        self.destination.wait_for_replicas(logs.collect()).await;
         sync.write_error =
             self.destination.replace_offsets(writes).await.err().map(|error| error.to_string());
     }

@@ -63,8 +63,12 @@ pub struct Surroundings {
 struct Coordinator<D> {
     config: NodeConfig,
     throttle: Arc<Throttle>,
-    /// Counts the rounds in which logs were cut, after which all group offsets are compared again.
-    cuts: u64,
+    /// Counts the rounds in which partitions were prepared, after which all group offsets are compared again.
+    preparations: u64,
+    /// Counts failovers, so that a command which has waited for a source can tell that there was one.
+    failovers: u64,
+    /// Whether the state has changes that may not be durable. Nothing is done about them until they are.
+    unsynced: bool,
     pool: Pool,
     destination: D,
     state: State,
@@ -102,7 +106,9 @@ pub async fn start<D: Destination>(
     let mut coordinator = Coordinator {
         config: around.config,
         throttle: around.throttle,
-        cuts: 0,
+        preparations: 0,
+        failovers: 0,
+        unsynced: false,
         pool: around.pool,
         destination,
         state,
@@ -158,9 +164,23 @@ impl<D: Destination> Coordinator<D> {
     async fn commit(&mut self, changes: Vec<Change>) -> Result<(), LogError> {
         if !changes.is_empty() {
             crash::point();
-            self.destination.store(&changes).await?;
+            self.destination.append_state(&changes).await?;
+            // From here on a restart may find them, so they count even if the sync fails.
             changes.into_iter().for_each(|change| self.state.apply(change));
+            self.unsynced = true;
+            self.sync_state().await?;
             crash::point();
+        }
+        Ok(())
+    }
+
+    async fn sync_state(&mut self) -> Result<(), LogError> {
+        if self.unsynced {
+            self.destination
+                .sync_state()
+                .await
+                .inspect_err(|error| self.unsettled = Some(error.to_string()))?;
+            self.unsynced = false;
         }
         Ok(())
     }
@@ -174,6 +194,9 @@ impl<D: Destination> Coordinator<D> {
 
     /// Each step goes on past the errors of the ones before, so that one bad partition stops no other.
     async fn settle(&mut self) {
+        if self.sync_state().await.is_err() {
+            return;
+        }
         let was_stuck = std::mem::take(&mut self.stuck);
         self.watch_sources();
         let ensured = self.destination.ensure_topics(self.topic_specs()).await;

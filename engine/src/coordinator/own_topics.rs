@@ -9,6 +9,7 @@ use super::Coordinator;
 use crate::config::{Edit, Properties, TopicConfig};
 use crate::destination::{Destination, TopicSpec};
 use crate::id::{Id, is_internal, is_legal_name};
+use crate::log::LogError;
 use crate::server::{Denial, TopicChange, TopicChanges, read_only, storage};
 use crate::state::Change;
 use crate::sync::topics::PARTITIONS_MAX;
@@ -23,15 +24,14 @@ impl<D: Destination> Coordinator<D> {
             self.destination.catalog().topics().map(|topic| topic.partitions.len()).sum();
         let mut room = PARTITIONS_MAX.saturating_sub(held);
         let (mut planned, mut outcomes) = (BTreeMap::new(), Vec::new());
+        // A request has one kind of change.
+        let deletes = matches!(request.topics.first(), Some((_, TopicChange::Delete)));
         for (name, change) in request.topics {
             let outcome = match change {
                 _ if planned.contains_key(&name) => {
                     Err((ResponseError::InvalidRequest, "the request names the topic twice".into()))
                 }
-                TopicChange::Delete => {
-                    outcomes.push(self.delete_topic(&name).await);
-                    continue;
-                }
+                TopicChange::Delete => self.own_topic(&name),
                 TopicChange::Grow(partitions) => self.plan_growth(&name, partitions, &mut room),
                 TopicChange::Configure(edits) => self.plan_edits(&name, &edits),
                 TopicChange::Create { partitions, config } => {
@@ -41,10 +41,13 @@ impl<D: Destination> Coordinator<D> {
             planned.extend(outcome.as_ref().ok().map(|spec| (name, spec.clone())));
             outcomes.push(outcome);
         }
-        if !request.validate_only
-            && let Err(error) =
-                self.destination.ensure_topics(planned.into_values().collect()).await
-        {
+        let specs = planned.into_values().collect();
+        let done = match (request.validate_only, deletes) {
+            (true, _) => Ok(()),
+            (false, true) => self.delete_topics(specs).await,
+            (false, false) => self.destination.ensure_topics(specs).await,
+        };
+        if let Err(error) = done {
             outcomes
                 .iter_mut()
                 .filter(|outcome| outcome.is_ok())
@@ -125,16 +128,17 @@ impl<D: Destination> Coordinator<D> {
         }
     }
 
-    async fn delete_topic(&mut self, name: &Arc<str>) -> Result<TopicSpec, Denial> {
-        let spec = self.own_topic(name)?;
-        // The state goes first, since it would bring the topic back.
-        let lmos =
-            self.state.lmos_of(spec.id, 0..i32::MAX).map(|(key, _)| Change::Lmo(key.clone(), None));
-        self.commit(self.state.forget_topic(name).chain(lmos).collect())
-            .await
-            .map_err(|error| storage(&error))?;
-        self.destination.delete_topic(name).await.map_err(|error| storage(&error))?;
-        Ok(spec)
+    async fn delete_topics(&mut self, specs: Vec<TopicSpec>) -> Result<(), LogError> {
+        // The state goes first, since it would bring the topics back.
+        let forgotten = specs.iter().flat_map(|spec| {
+            let lmos = self
+                .state
+                .lmos_of(spec.id, 0..i32::MAX)
+                .map(|(key, _)| Change::Lmo(key.clone(), None));
+            self.state.forget_topic(&spec.name).chain(lmos)
+        });
+        self.commit(forgotten.collect()).await?;
+        self.destination.delete_topics(specs).await
     }
 }
 

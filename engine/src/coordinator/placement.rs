@@ -9,12 +9,15 @@ use super::Coordinator;
 use crate::destination::Destination;
 use crate::fetcher::{Assignment, Command, Laggard, Source, Status};
 use crate::id::TopicPartition;
+use crate::log::Log;
 use crate::state::{Entry, PartitionState};
+use std::time::Instant;
 
 struct Placed {
     shard: usize,
     generation: u64,
     source: Arc<Source>,
+    log: Arc<Log>,
     /// The settings that it was started with.
     terms: (Option<i64>, bool),
 }
@@ -30,11 +33,19 @@ pub(super) struct Placement {
     generations: u64,
     /// What the shards last said, also of partitions that they have given up since.
     statuses: HashMap<TopicPartition, Status>,
+    /// The partitions that were taken from the shards and still hold offsets back, each with when.
+    pub(super) halted: HashMap<TopicPartition, (Laggard, Instant)>,
 }
 
 impl Placement {
     pub(super) fn new(shards: Vec<Sender<Command>>) -> Self {
-        Self { shards, placed: HashMap::new(), generations: 0, statuses: HashMap::new() }
+        Self {
+            shards,
+            placed: HashMap::new(),
+            generations: 0,
+            statuses: HashMap::new(),
+            halted: HashMap::new(),
+        }
     }
 
     pub(super) fn is_current(&self, partition: &TopicPartition, generation: u64) -> bool {
@@ -71,15 +82,25 @@ impl Placement {
                 !Arc::ptr_eq(source, &placed.source) || terms != placed.terms
             })
         };
-        self.placed
-            .extract_if(unwanted)
-            .for_each(|(partition, placed)| stops[placed.shard].push(partition));
+        let taken: Vec<_> = self.placed.extract_if(unwanted).collect();
+        taken.iter().for_each(|(partition, placed)| stops[placed.shard].push(partition.clone()));
         for (shard, partitions) in
             self.shards.iter().zip(stops).filter(|(_, partitions)| !partitions.is_empty())
         {
             self.statuses.extend(
                 shard.ask(|reply| Command::Stop(partitions, reply)).await.unwrap_or_default(),
             );
+        }
+
+        for (partition, placed) in taken.into_iter().filter(|(_, placed)| placed.log.was_complete())
+        {
+            let complete_at = self.statuses.get(&partition).and_then(|status| status.complete_at);
+            let laggard = Laggard {
+                mirror: Arc::clone(&placed.source.mirror),
+                partition: partition.clone(),
+                complete_at,
+            };
+            self.halted.insert(partition, (laggard, Instant::now()));
         }
 
         let mut loads = vec![0usize; self.shards.len()];
@@ -98,9 +119,11 @@ impl Placement {
                 shard,
                 generation: self.generations,
                 source: Arc::clone(&source),
+                log: Arc::clone(&assignment.log),
                 terms: terms(&assignment),
             };
             self.statuses.remove(&assignment.partition);
+            self.halted.remove(&assignment.partition);
             self.placed.insert(assignment.partition.clone(), placed);
             let (_, assignments) =
                 starts.entry((shard, Arc::clone(&source.mirror))).or_insert((source, Vec::new()));

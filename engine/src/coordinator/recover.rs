@@ -32,7 +32,7 @@ impl<D: Destination> Coordinator<D> {
         };
         let orders = failed().filter_map(|entry| {
             let order = match entry.record.failure.as_ref()?.remedy {
-                _ if replaced.contains(entry.name) => CutOrder::EVERYTHING,
+                _ if replaced.binary_search(entry.name).is_ok() => CutOrder::EVERYTHING,
                 Remedy::CopyAfresh => CutOrder::EVERYTHING,
                 Remedy::CutAt(offset) => CutOrder { end: Some(offset), source_epoch: None },
                 Remedy::Retry | Remedy::CheckSource => return None,
@@ -56,7 +56,8 @@ impl<D: Destination> Coordinator<D> {
         Ok(Outcome { notes, ..self.conclude(changes, &topics, &cuts, call.dry_run).await? })
     }
 
-    /// Takes what is now at the source's address for the source. Returns the topics that it replaces.
+    /// Takes what is now at the source's address for the source. Returns those of the sorted `topics`
+    /// that it replaces.
     fn adopt_source(
         &self,
         mirror: &str,
@@ -74,7 +75,11 @@ impl<D: Destination> Coordinator<D> {
             if let Some(reason) = mismatch(&self.destination.catalog(), &pinned, &view.cluster_id) {
                 return Err(Refusal(reason));
             }
-            if self.state.active_topics_of(mirror).any(|(topic, _)| !topics.contains(topic)) {
+            if self
+                .state
+                .active_topics_of(mirror)
+                .any(|(topic, _)| topics.binary_search(topic).is_err())
+            {
                 refuse!(
                     "the source is another cluster now, so all topics of the mirror must be recovered together"
                 );

@@ -48,7 +48,7 @@ pub(super) struct Interest {
     mirror: MirrorRecord,
     /// Sorted.
     pub(super) mirrored: Vec<Arc<str>>,
-    pub(super) cuts: u64,
+    pub(super) preparations: u64,
 }
 
 impl Interest {
@@ -245,7 +245,7 @@ impl<D: Destination> Coordinator<D> {
         Interest {
             mirror: self.state.mirrors.get(mirror).cloned().unwrap_or_default(),
             mirrored,
-            cuts: self.cuts,
+            preparations: self.preparations,
         }
     }
 

@@ -1,6 +1,6 @@
 //! An immutable snapshot of the node's topics, which every shard can read.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::TopicSpec;
@@ -40,11 +40,17 @@ pub struct Catalog {
     pub cluster_id: String,
     by_name: BTreeMap<Arc<str>, Arc<Topic>>,
     by_id: HashMap<Id, Arc<Topic>>,
+    retired_ids: Arc<HashSet<Id>>,
 }
 
 impl Catalog {
-    pub(super) fn new(cluster_id: String) -> Self {
-        Self { cluster_id, by_name: BTreeMap::new(), by_id: HashMap::new() }
+    pub(super) fn new(cluster_id: String, retired_ids: HashSet<Id>) -> Self {
+        Self {
+            cluster_id,
+            by_name: BTreeMap::new(),
+            by_id: HashMap::new(),
+            retired_ids: retired_ids.into(),
+        }
     }
 
     pub(super) fn insert(&mut self, topic: Topic) {
@@ -53,10 +59,16 @@ impl Catalog {
         self.by_name.insert(Arc::clone(&topic.name), topic);
     }
 
-    pub(super) fn remove(&mut self, name: &str) {
-        if let Some(topic) = self.by_name.remove(name) {
-            self.by_id.remove(&topic.id);
-        }
+    pub(super) fn remove(&mut self, name: &str) -> Option<Arc<Topic>> {
+        let id = self.by_name.remove(name)?.id;
+        Arc::make_mut(&mut self.retired_ids).insert(id);
+        self.by_id.remove(&id)
+    }
+
+    /// Whether a topic here has, or has had, this ID. Other clusters may remember a failover of a deleted
+    /// topic by its ID, and would take a new one for it.
+    pub fn has_used(&self, id: Id) -> bool {
+        self.by_id.contains_key(&id) || self.retired_ids.contains(&id)
     }
 
     pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {

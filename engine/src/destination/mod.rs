@@ -32,15 +32,18 @@ pub trait Destination: 'static {
     /// The topics as of now.
     fn catalog(&self) -> Arc<Catalog>;
 
-    /// Stores `changes` in `__mirror_state`, durably and all or none.
-    async fn store(&self, changes: &[Change]) -> Result<(), LogError>;
+    /// Writes `changes` to `__mirror_state`, all or none.
+    async fn append_state(&self, changes: &[Change]) -> Result<(), LogError>;
+
+    /// Makes all that has been written to `__mirror_state` durable.
+    async fn sync_state(&self) -> Result<(), LogError>;
 
     /// Makes topics as `specs` say, and writes only differences. A partition that cannot be opened has
     /// its error in the catalog, and is tried again at the next call.
     async fn ensure_topics(&self, specs: Vec<TopicSpec>) -> Result<(), LogError>;
 
-    /// Deletes a topic with its records.
-    async fn delete_topic(&self, name: &str) -> Result<(), LogError>;
+    /// Deletes topics with their records and group offsets. Their IDs are never used again.
+    async fn delete_topics(&self, specs: Vec<TopicSpec>) -> Result<(), LogError>;
 
     /// What is committed for each of `keys`.
     async fn held_offsets(&self, keys: &[OffsetKey]) -> Vec<Held>;

@@ -19,6 +19,7 @@ const MARKER_WAIT: Duration = Duration::from_secs(1);
 const BEYOND_WAIT: Duration = Duration::from_millis(50);
 /// When an answer is overdue by this much, the source's offsets count as unknown.
 const OVERDUE: Duration = Duration::from_secs(5);
+const THROTTLED_OVERDUE: Duration = Duration::from_millis(500);
 /// A fault that a second fetch could cure is final when it has come this many times in a row.
 const STRIKES_MAX: u32 = 3;
 /// How many high watermarks are remembered for the recovery point, and how far apart.
@@ -285,7 +286,12 @@ impl Progress {
 
     pub(super) fn status(&self, config: &MirrorConfig, now: Instant) -> Status {
         let silence = self.contact_at.map(|at| now.saturating_duration_since(at));
-        let overdue = silence.filter(|&silence| silence > config.fetch_wait_max + OVERDUE);
+        // While a lane waits for its turn, a lag of 0 is only what it was a while ago.
+        let is_waiting = self.behind_count == 0
+            && self.throttled.is_some_and(|(until, _)| now < until + THROTTLED_OVERDUE);
+        let overdue = silence.filter(|&silence| {
+            silence > config.fetch_wait_max + if is_waiting { THROTTLED_OVERDUE } else { OVERDUE }
+        });
         let note = if let Some((_, by)) = self.throttled.filter(|&(until, _)| now < until + OVERDUE)
         {
             let limiter =

@@ -120,7 +120,9 @@ impl Router {
         let counted = slots.values().filter_map(|slot| {
             self.catch_up(slot, now, now_ms);
             let progress = slot.progress.borrow();
-            (!progress.has_ended() && slot.assignment.log.was_complete())
+            slot.assignment
+                .log
+                .was_complete()
                 .then(|| (progress.complete().map(|(at, _)| at), &slot.assignment.partition))
         });
         let (complete_at, partition) = counted.min_by_key(|&(complete_at, _)| complete_at)?;

@@ -56,6 +56,10 @@ impl Checkpoint {
         let json = serde_json::to_string(self).expect("a checkpoint is plain data");
         let mut line = format!("{:08x} {json}\n", crc32c::crc32c(json.as_bytes())).into_bytes();
         line.resize(line.len().next_multiple_of(SIZE_STEP), b' ');
+        // Both files get their blocks at the start, so that the disk may be full later.
+        if self.sequence == 1 {
+            unsynced.write(&path(directory, 0), 0, &[b' '; SIZE_STEP])?;
+        }
         unsynced.write(&path(directory, self.sequence), 0, &line)
     }
 }

@@ -117,9 +117,13 @@ impl DataDirectory {
         }
     }
 
-    /// Removes what is left of a partition that is not open. It waits for the disk.
-    pub fn remove_log(&self, partition: &TopicPartition) -> Result<(), LogError> {
-        super::files::remove_directory(&self.log_path(partition))?;
+    /// Removes the files of partitions whose logs are retired or not open. It waits for the disk.
+    pub fn remove_logs(
+        &self,
+        mut partitions: impl Iterator<Item = TopicPartition>,
+    ) -> Result<(), LogError> {
+        partitions
+            .try_for_each(|partition| super::files::remove_directory(&self.log_path(&partition)))?;
         disk::sync(&self.path).context("sync", &self.path)
     }
 

@@ -38,18 +38,17 @@ impl Log {
             let is_old = now_ms.saturating_sub(summary.active.started_ms) > retention.segment_ms;
             summary.active.size > 0 && (is_old || summary.start_offset == summary.end_offset)
         };
-        if must_roll() {
-            let mut writer = self.blocking_writer();
-            if must_roll() && !self.is_removed() {
-                writer.roll_now()?;
-            }
-        }
+        // On a full disk the roll fails, and what follows makes room for it.
+        let writer = must_roll()
+            .then(|| self.blocking_writer())
+            .filter(|_| must_roll() && !self.is_removed());
+        let rolled = writer.map_or(Ok(()), |mut writer| writer.roll_now());
         self.note_hidden(now_ms);
         let mut due = self.hidden_segments();
         due.retain(|hidden| {
             !hidden.by_source || now_ms.saturating_sub(hidden.since_ms) >= delay_ms
         });
-        self.delete_hidden(&due)
+        self.delete_hidden(&due).and(rolled)
     }
 
     /// The base offset of the first segment that has to stay, as Kafka's `UnifiedLog` finds it.

@@ -149,11 +149,16 @@ impl<'a> Job<'a> {
         if self.durable.segment != Some((base, active.size)) {
             unsynced.add(&files::segment_file(directory, base, files::LOG));
         }
-        if active.offsets.recent.len() >= RECENT_ENTRIES_MAX
-            || (thoroughness == Thoroughness::Complete && active.size > 0)
-        {
-            active.offsets.store(directory, base, unsynced)?;
-            active.times.store(directory, base, unsynced)?;
+        // Recovery can do without what is stored through this, so a full disk need not stop a checkpoint.
+        let optional = |stored: Result<(), LogError>| match stored {
+            Err(LogError::DiskFull(_)) if thoroughness == Thoroughness::Routine => Ok(false),
+            other => other.map(|()| true),
+        };
+        let is_due = active.offsets.recent.len() >= RECENT_ENTRIES_MAX
+            || (thoroughness == Thoroughness::Complete && active.size > 0);
+        // A cut relies on the time index being at least as far as the offset index.
+        if is_due && optional(active.times.store(directory, base, unsynced))? {
+            optional(active.offsets.store(directory, base, unsynced))?;
         }
         if !active.aborted.recent.is_empty() {
             active.aborted.store(directory, base, unsynced)?;
@@ -162,11 +167,13 @@ impl<'a> Job<'a> {
         if summary.epochs.latest().is_some()
             && self.durable.epochs.as_ref() != Some(&summary.epochs)
         {
-            unsynced.write(
+            let text = summary.epochs.to_kafka_text();
+            let written = optional(unsynced.write(
                 &directory.join(files::LEADER_EPOCHS),
                 0,
-                summary.epochs.to_kafka_text().as_bytes(),
-            )?;
+                text.as_bytes(),
+            ))?;
+            self.durable.epochs = written.then(|| summary.epochs.clone());
         }
         Ok(())
     }
@@ -190,7 +197,6 @@ impl<'a> Job<'a> {
         contents.sync_error = contents.check_writes().err();
         self.durable.sequence = sequence;
         self.durable.segment = Some((summary.active.base_offset, summary.active.size));
-        self.durable.epochs = Some(summary.epochs);
         None
     }
 }

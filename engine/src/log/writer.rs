@@ -117,16 +117,14 @@ impl Writer {
         })
     }
 
-    /// Deletes the log with all its files. It waits for the disk.
-    pub fn remove(self) -> Result<(), LogError> {
+    /// Ends all use of the log's files, so that they can be removed. It waits for the disk.
+    pub fn retire(self) {
         let log = &self.log;
         let (_no_reads, _no_sync, mut contents) =
             (log.change_files(), log.durable(), log.contents());
         (contents.removed, contents.writable) = (true, false);
         contents.advance_start(i64::MAX);
         contents.changed();
-        drop(contents);
-        files::remove_directory(&log.directory)
     }
 
     /// Seals the active segment, or drops it if it is empty, and starts one at `base_offset`. The

@@ -15,7 +15,6 @@ use crate::config::{Copied, Pattern, Properties, TopicKey};
 use crate::id::TopicPartition;
 use crate::protocol::admin::{Json, LastMirroredOffsets, TopicLineage};
 use crate::protocol::{CONFIG_SOURCE_TOPIC, LATEST, RESOURCE_TOPIC, error_name, string};
-use crate::state::StartFrom;
 
 /// A broker can lag behind the controller, so a topic must be missing for this long to count as deleted.
 const DELETION_GRACE: Duration = Duration::from_secs(5);
@@ -78,20 +77,15 @@ impl Surveyor {
         Ok(Survey { view: Arc::new(view), details, deleted })
     }
 
-    /// The offsets that `from` stands for right now, in the topics that `survey` has details of.
-    pub async fn start_offsets(
+    /// The offsets that a `timestamp` of ListOffsets stands for right now, in `topics` of `view`.
+    pub async fn offsets(
         &self,
-        survey: &Survey,
-        from: StartFrom,
+        view: &ClusterView,
+        topics: &[&Arc<str>],
+        timestamp: i64,
     ) -> Result<HashMap<TopicPartition, i64>, String> {
-        let timestamp = match from {
-            StartFrom::Earliest => return Ok(HashMap::new()),
-            StartFrom::Latest => LATEST,
-            StartFrom::Time(ms) => ms.try_into().unwrap_or(i64::MAX),
-        };
-        let (view, mut by_leader, mut offsets) =
-            (&survey.view, HashMap::<_, Vec<_>>::new(), HashMap::new());
-        for (topic, index) in survey.details.keys().flat_map(|topic| {
+        let (mut by_leader, mut offsets) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        for (topic, index) in topics.iter().flat_map(|&topic| {
             (0..view.topics[topic].leaders.len()).map(move |index| (topic, index))
         }) {
             let partition = TopicPartition { topic: Arc::clone(topic), partition: index as i32 };

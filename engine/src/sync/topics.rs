@@ -80,12 +80,7 @@ impl<'a> Planner<'a> {
             name,
             mirror: MirrorRecord { source_cluster_id: Some(cluster_id.into()), ..known.clone() },
             plan: Plan { mismatch: mismatch(catalog, known, cluster_id), ..Plan::default() },
-            used_ids: state
-                .topics
-                .values()
-                .map(|topic| topic.topic_id)
-                .chain(catalog.topics().map(|topic| topic.id))
-                .collect(),
+            used_ids: state.topics.values().map(|topic| topic.topic_id).collect(),
             room: PARTITIONS_MAX.saturating_sub(held.max(state.partitions.len())),
         }
     }
@@ -168,8 +163,12 @@ impl<'a> Planner<'a> {
             ));
         }
         self.take_room(count - local_count)?;
-        let kept_id =
-            || source.id.filter(|&id| self.used_ids.insert(id)).unwrap_or_else(Id::random);
+        let kept_id = || {
+            source
+                .id
+                .filter(|&id| !self.catalog.has_used(id) && self.used_ids.insert(id))
+                .unwrap_or_else(Id::random)
+        };
         let record = TopicRecord {
             mirror: MirrorName { name: Arc::clone(self.name), removed: false },
             topic_id: local.map(|local| local.id).unwrap_or_else(kept_id),

@@ -5,7 +5,7 @@ mod registry;
 mod table;
 mod upkeep;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -50,7 +50,7 @@ impl Standalone {
             .replay(|key, value| Change::decode(key, value).map(|change| state.apply(change)))?;
         let (registry, registered) = Registry::open(&directory)?;
 
-        let mut catalog = Catalog::new(directory.cluster_id().to_string());
+        let mut catalog = Catalog::new(directory.cluster_id().to_string(), registered.retired_ids);
         let offsets = GroupOffsets::open(&directory)?;
         for (name, id, log) in [
             (STATE_TOPIC, STATE_TOPIC_ID, &state_table.log),
@@ -74,7 +74,9 @@ impl Standalone {
             catalog: watch::Sender::new(Arc::new(catalog)),
             producer_ids: registered.next_producer_id..registered.next_producer_id,
         };
-        registered.deleting.iter().try_for_each(|spec| standalone.finish_deletion(spec))?;
+        if !registered.deleting.is_empty() {
+            standalone.finish_deletion(&registered.deleting)?;
+        }
         standalone.open_topics(registered.topics);
         Ok((standalone, state))
     }
@@ -120,20 +122,31 @@ impl Standalone {
         self.catalog.send_replace(Arc::new(catalog));
     }
 
-    fn delete(&self, topic: &Topic) -> Result<(), LogError> {
-        self.registry.mark_deleting(&topic.spec())?;
-        self.catalog.send_modify(|catalog| Arc::make_mut(catalog).remove(&topic.name));
-        topic.partitions.iter().flatten().try_for_each(|log| log.blocking_writer().remove())?;
-        self.finish_deletion(&topic.spec())
+    fn delete(&self, specs: &[TopicSpec]) -> Result<(), LogError> {
+        self.registry.mark_deleting(specs)?;
+        let mut removed = Vec::new();
+        self.catalog.send_modify(|catalog| {
+            removed
+                .extend(specs.iter().filter_map(|spec| Arc::make_mut(catalog).remove(&spec.name)))
+        });
+        removed
+            .iter()
+            .flat_map(|topic| topic.partitions.iter().flatten())
+            .for_each(|log| log.blocking_writer().retire());
+        self.finish_deletion(specs)
     }
 
-    fn finish_deletion(&self, spec: &TopicSpec) -> Result<(), LogError> {
-        let partition = |partition| TopicPartition { topic: Arc::clone(&spec.name), partition };
-        (0..spec.partitions).try_for_each(|index| self.directory.remove_log(&partition(index)))?;
+    fn finish_deletion(&self, specs: &[TopicSpec]) -> Result<(), LogError> {
+        let partitions = specs.iter().flat_map(|spec| {
+            (0..spec.partitions)
+                .map(|partition| TopicPartition { topic: Arc::clone(&spec.name), partition })
+        });
+        self.directory.remove_logs(partitions)?;
+        let names: HashSet<_> = specs.iter().map(|spec| &spec.name).collect();
         self.offsets.update(|committed| {
-            committed.revise(|partition, _| (partition.topic == spec.name).then_some(None))
+            committed.revise(|partition, _| names.contains(&partition.topic).then_some(None))
         })?;
-        self.registry.remove(&spec.name)
+        self.registry.remove(specs)
     }
 
     /// Leaves every log as Kafka's tools expect it. Nothing may append any more. It waits for the disk.
@@ -156,9 +169,17 @@ impl Destination for Standalone {
         Arc::clone(&self.catalog.borrow())
     }
 
-    async fn store(&self, changes: &[Change]) -> Result<(), LogError> {
-        let (table, entries) = (self.state.clone(), changes.iter().map(Change::encode).collect());
-        self.pool.run(move || table.store(entries)).await
+    async fn append_state(&self, changes: &[Change]) -> Result<(), LogError> {
+        let (log, records) = (
+            Arc::clone(&self.state.log),
+            changes.iter().map(|change| change.encode().into()).collect(),
+        );
+        self.pool.run(move || Table::append(&mut log.blocking_writer(), records)).await
+    }
+
+    async fn sync_state(&self) -> Result<(), LogError> {
+        let table = self.state.clone();
+        self.pool.run(move || table.flush()).await
     }
 
     async fn ensure_topics(&self, mut specs: Vec<TopicSpec>) -> Result<(), LogError> {
@@ -187,9 +208,9 @@ impl Destination for Standalone {
             .await
     }
 
-    async fn delete_topic(&self, name: &str) -> Result<(), LogError> {
-        let (standalone, topic) = (self.clone(), self.catalog().topic(name).cloned());
-        self.pool.run(move || topic.map_or(Ok(()), |topic| standalone.delete(&topic))).await
+    async fn delete_topics(&self, specs: Vec<TopicSpec>) -> Result<(), LogError> {
+        let standalone = self.clone();
+        self.pool.run(move || standalone.delete(&specs)).await
     }
 
     async fn held_offsets(&self, keys: &[OffsetKey]) -> Vec<Held> {
@@ -201,9 +222,6 @@ impl Destination for Standalone {
         &self,
         writes: Vec<(OffsetKey, Held, Commit)>,
     ) -> Result<(), LogError> {
-        if writes.is_empty() {
-            return Ok(());
-        }
         let offsets = self.offsets.clone();
         let replace = move || {
             offsets.update(|committed| {

@@ -1,6 +1,6 @@
 //! What a Kafka cluster keeps in its metadata log: the topics, and the producer IDs handed out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,7 @@ const ID: Id = Id(Uuid::from_bytes(*b"kmirror:registry"));
 #[serde(tag = "type", rename_all = "camelCase")]
 enum Key {
     Topic { topic: Arc<str> },
+    RetiredTopicId { id: Id },
     NextProducerId,
 }
 
@@ -39,6 +40,7 @@ struct TopicEntry {
 pub(super) struct Registered {
     pub(super) topics: Vec<TopicSpec>,
     pub(super) deleting: Vec<TopicSpec>,
+    pub(super) retired_ids: HashSet<Id>,
     pub(super) next_producer_id: i64,
 }
 
@@ -54,11 +56,13 @@ impl Registry {
         // of its own: above what Kafka reaches, and below the bits of the mapping's tag.
         let mut next_producer_id =
             (i64::from(directory.cluster_id().0.as_bytes()[0] % 255) + 1) << 31;
+        let mut retired_ids = HashSet::new();
         table.replay(|key, value| {
             match serde_json::from_slice(key)? {
                 Key::Topic { topic } => {
                     _ = entries.insert(topic, value.map(serde_json::from_slice).transpose()?)
                 }
+                Key::RetiredTopicId { id } => _ = retired_ids.insert(id),
                 Key::NextProducerId => {
                     next_producer_id = serde_json::from_slice(value.unwrap_or_default())?
                 }
@@ -66,7 +70,7 @@ impl Registry {
             Ok(())
         })?;
         let mut registered =
-            Registered { topics: Vec::new(), deleting: Vec::new(), next_producer_id };
+            Registered { topics: Vec::new(), deleting: Vec::new(), retired_ids, next_producer_id };
         for (name, entry) in entries.into_iter().filter_map(|(name, entry)| Some((name, entry?))) {
             let TopicEntry { topic_id: id, partitions, config, mirror_name, deleting } = entry;
             let list = if deleting { &mut registered.deleting } else { &mut registered.topics };
@@ -83,12 +87,20 @@ impl Registry {
         self.0.store(specs.iter().map(|spec| encode(spec, false)).collect())
     }
 
-    pub(super) fn mark_deleting(&self, spec: &TopicSpec) -> Result<(), LogError> {
-        self.0.store(vec![encode(spec, true)])
+    pub(super) fn mark_deleting(&self, specs: &[TopicSpec]) -> Result<(), LogError> {
+        let retire = |spec: &TopicSpec| {
+            (to_json(&Key::RetiredTopicId { id: spec.id }), Some(to_json(&spec.name)))
+        };
+        self.0.store(specs.iter().flat_map(|spec| [encode(spec, true), retire(spec)]).collect())
     }
 
-    pub(super) fn remove(&self, topic: &Arc<str>) -> Result<(), LogError> {
-        self.0.store(vec![(to_json(&Key::Topic { topic: Arc::clone(topic) }), None)])
+    pub(super) fn remove(&self, specs: &[TopicSpec]) -> Result<(), LogError> {
+        self.0.store(
+            specs
+                .iter()
+                .map(|spec| (to_json(&Key::Topic { topic: Arc::clone(&spec.name) }), None))
+                .collect(),
+        )
     }
 
     /// Notes that the IDs below `end` may be in use.
