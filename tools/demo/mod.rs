@@ -11,13 +11,15 @@ use kmirror_engine::admin::{
     AddTopicsToMirror, CreateMirror, DescribeMirrors, RemoveTopicsFromMirror,
 };
 use kmirror_engine::{AdminClient, PartitionState, StartFrom};
-use site::{Entry, Site, TOPIC};
+use site::{Entry, GROUP, Site, TOPIC};
 use tokio::signal::unix::{SignalKind, signal};
 
 const MIRROR: &str = "demo";
 const PARTITIONS: usize = 3;
 /// How many records one round of writing gives each partition.
 const ROUND_RECORDS: usize = 500;
+/// How many records of each partition the group takes on the source. It stops in the middle of a batch.
+const EARLY_RECORDS: usize = 700;
 /// Far more than the story takes, even on a slow disk.
 const PATIENCE: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -58,6 +60,13 @@ async fn story() -> anyhow::Result<()> {
     let reason = expect_refusal(&mut copy).await?;
     say(format!("The copy refused a write: {reason}"))?;
 
+    let mut reader = Reader::default();
+    let count = reader.consume(&mut source, EARLY_RECORDS).await?;
+    reader.wait_for_commits(&mut copy).await?;
+    say(format!(
+        "The group {GROUP} read {count} on the source; its commits followed to the copy."
+    ))?;
+
     let address = source.address.clone();
     source.stop()?;
     ensure!(AdminClient::connect(&address).await.is_err(), "the source still answers");
@@ -68,6 +77,10 @@ async fn story() -> anyhow::Result<()> {
 
     let count = writer.write_round(&mut copy).await?;
     say(format!("Wrote {count} records to the second node; the offsets go on where they ended."))?;
+
+    let count = reader.consume(&mut copy, usize::MAX).await?;
+    ensure!(reader.partitions == writer.partitions, "the group skipped or repeated records");
+    say(format!("The group resumed there and read the other {count}: none skipped, none twice."))?;
 
     let count = writer.verify(&mut copy).await.context("the log differs from what was written")?;
     copy.stop()?;
@@ -102,7 +115,7 @@ impl Writer {
     /// Checks that `site` has these records and no others, and returns how many that is.
     async fn verify(&self, site: &mut Site) -> anyhow::Result<usize> {
         for (partition, written) in (0..).zip(&self.partitions) {
-            let read = site.read(partition).await?;
+            let read = site.read(partition, 0).await?;
             let end = read.len().max(written.len());
             if let Some(at) = (0..end).find(|&at| read.get(at) != written.get(at)) {
                 bail!("{TOPIC}-{partition} has {:?}, not {:?}", read.get(at), written.get(at));
@@ -114,6 +127,38 @@ impl Writer {
     /// Whether `offsets` has, for each partition in order, the one after its last record.
     fn ends_at(&self, offsets: impl Iterator<Item = Option<i64>>) -> bool {
         offsets.eq(self.partitions.iter().map(|written| Some(written.len() as i64)))
+    }
+}
+
+/// An application in a consumer group. It remembers what it has read, but never where to go on.
+#[derive(Default)]
+struct Reader {
+    partitions: [Vec<Entry>; PARTITIONS],
+}
+
+impl Reader {
+    /// Takes up to `limit` records of each partition from where the group is, and commits.
+    /// Returns how many records that is.
+    async fn consume(&mut self, site: &mut Site, limit: usize) -> anyhow::Result<usize> {
+        let mut count = 0;
+        for (partition, seen) in (0..).zip(&mut self.partitions) {
+            let from = site.committed(partition).await?.unwrap_or(0);
+            let mut entries = site.read(partition, from).await?;
+            entries.truncate(limit);
+            site.commit(partition, entries.last().map_or(from, |last| last.offset + 1)).await?;
+            count += entries.len();
+            seen.extend(entries);
+        }
+        Ok(count)
+    }
+
+    async fn wait_for_commits(&self, site: &mut Site) -> anyhow::Result<()> {
+        for (partition, seen) in (0..).zip(&self.partitions) {
+            while site.committed(partition).await? != Some(seen.len() as i64) {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+        }
+        Ok(())
     }
 }
 

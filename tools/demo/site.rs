@@ -7,10 +7,15 @@ use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{
-    CreateTopicsRequest, FetchRequest, MetadataRequest, ProduceRequest, TopicName,
+    CreateTopicsRequest, FetchRequest, MetadataRequest, OffsetCommitRequest, OffsetFetchRequest,
+    ProduceRequest, TopicName,
 };
 use kafka_protocol::protocol::StrBytes;
 use kafka_protocol::records::{
@@ -20,6 +25,7 @@ use kmirror_engine::{Address, AdminClient, Node, NodeConfig, Properties};
 use tempfile::TempDir;
 
 pub const TOPIC: &str = "orders";
+pub const GROUP: &str = "billing";
 
 const TIMEOUT_MS: i32 = 10_000;
 const FETCH_BYTES: i32 = 1 << 20;
@@ -100,11 +106,40 @@ impl Site {
         only(only(self.client.request(&request).await?.responses)?.partition_responses)
     }
 
-    /// All records of a partition.
-    pub async fn read(&mut self, partition: i32) -> anyhow::Result<Vec<Entry>> {
+    /// Stores the offset at which the group goes on in a partition.
+    pub async fn commit(&mut self, partition: i32, offset: i64) -> anyhow::Result<()> {
+        let position = OffsetCommitRequestPartition::default()
+            .with_partition_index(partition)
+            .with_committed_offset(offset);
+        let topic = OffsetCommitRequestTopic::default()
+            .with_name(name())
+            .with_topic_id(self.topic().await?.topic_id)
+            .with_partitions(vec![position]);
+        let request = OffsetCommitRequest::default()
+            .with_group_id(StrBytes::from_static_str(GROUP).into())
+            .with_topics(vec![topic]);
+        let answer = only(only(self.client.request(&request).await?.topics)?.partitions)?;
+        check(answer.error_code, None).context("a commit failed")
+    }
+
+    /// The offset at which the group goes on in a partition, if it has one.
+    pub async fn committed(&mut self, partition: i32) -> anyhow::Result<Option<i64>> {
+        let group = OffsetFetchRequestGroup::default()
+            .with_group_id(StrBytes::from_static_str(GROUP).into())
+            .with_topics(None);
+        let request = OffsetFetchRequest::default().with_groups(vec![group]);
+        let answer = only(self.client.request(&request).await?.groups)?;
+        check(answer.error_code, None).context("cannot read the group's offsets")?;
+        let mut commits = answer.topics.iter().flat_map(|topic| &topic.partitions);
+        let commit = commits.find(|commit| commit.partition_index == partition);
+        Ok(commit.map(|commit| commit.committed_offset))
+    }
+
+    /// The records of a partition, from the offset `from` to its end.
+    pub async fn read(&mut self, partition: i32, from: i64) -> anyhow::Result<Vec<Entry>> {
         let topic = FetchTopic::default().with_topic_id(self.topic().await?.topic_id);
         let mut entries: Vec<Entry> = Vec::new();
-        let next = |entries: &[Entry]| entries.last().map_or(0, |last| last.offset + 1);
+        let next = |entries: &[Entry]| entries.last().map_or(from, |last| last.offset + 1);
         loop {
             let offset = next(&entries);
             let asked = FetchPartition::default()
@@ -125,6 +160,8 @@ impl Site {
                 },
             ));
             if next(&entries) >= answer.high_watermark {
+                // The first batch comes whole.
+                entries.retain(|entry| entry.offset >= from);
                 return Ok(entries);
             }
             ensure!(next(&entries) > offset, "a read at offset {offset} gave nothing");
