@@ -4,11 +4,14 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::fs;
 use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
+use std::time::Instant;
 
 use kafka_protocol::ResponseError;
 use kmirror_harness::{
-    Cut, Isolation, Node, RawBatch, Wire, files_with_extension, read_batches, run_briefly,
+    Cut, Isolation, Node, RawBatch, Tool, Wire, files_with_extension, read_batches, run,
+    run_briefly, wait_for,
 };
 
 use crate::fixtures::BINARY;
@@ -110,4 +113,64 @@ pub fn is_on_disk(directory: &Path, value: &str) -> bool {
         path.extension().is_some_and(|extension| extension == "log")
             && String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).contains(value)
     })
+}
+
+/// What `kafka-dump-log` prints for `files`. It reports a bad index on standard error only.
+pub fn stock_dump_log(files: &[PathBuf], options: &[&str]) -> String {
+    let files: Vec<_> = files.iter().map(|path| path.to_str().unwrap()).collect();
+    let outcome = run(Tool::DumpLog.command().args(options).args(["--files", &files.join(",")]));
+    // The tool remarks on each gap that a cleaner leaves, and on each segment that does not start
+    // at 0, in the broker's own logs too.
+    let is_noise = |line: &&str| match line.trim().split_once(" is followed by ") {
+        Some((before, after)) => before.parse::<i64>().unwrap() < after.parse().unwrap(),
+        None => line.starts_with("Non-consecutive"),
+    };
+    assert_eq!(outcome.stderr.lines().find(|line| !is_noise(line)), None);
+    outcome.success()
+}
+
+/// Asserts that `kafka-dump-log` finds no fault in the segments and indexes of stopped partitions.
+pub fn assert_stock_accepts_files(directories: &[PathBuf]) {
+    let files = |extension| -> Vec<_> {
+        directories.iter().flat_map(|path| files_with_extension(path, extension)).collect()
+    };
+    let logs = stock_dump_log(&files("log"), &["--deep-iteration"]);
+    let batch_count: usize = directories.iter().map(|path| read_batches(path).len()).sum();
+    assert_eq!(logs.matches("isvalid: true").count(), batch_count, "{logs}");
+    assert!(!logs.contains("invalid bytes"), "{logs}");
+
+    let indexes = [files("index"), files("timeindex")].concat();
+    let has_bytes = |path: &&PathBuf| path.metadata().unwrap().len() > 0;
+    // A segment that was just begun has no indexes yet.
+    let segments = files("log").iter().filter(has_bytes).count();
+    assert_eq!(indexes.len(), 2 * segments, "{indexes:#?}");
+    let checked = stock_dump_log(&indexes, &["--index-sanity-check"]);
+    // A segment of under 4 KiB has no entry in its offset index, and nothing to check.
+    let filled = indexes.iter().filter(has_bytes).count();
+    assert!(filled > segments);
+    assert_eq!(checked.matches("passed sanity check").count(), filled, "{checked}");
+    let entries = stock_dump_log(&indexes, &[]);
+    assert!(entries.contains("\noffset: ") && entries.contains("\ntimestamp: "), "{entries}");
+}
+
+/// The sizes of the segments of partition 0 but for the last, which may be longer than its contents.
+pub fn sealed_segments(node: &Node, topic: &str) -> Vec<u64> {
+    let mut files = files_with_extension(&node.partition_dir(topic, 0), "log");
+    files.pop();
+    // A file may be deleted while we look.
+    files.iter().filter_map(|path| path.metadata().ok()).map(|file| file.len()).collect()
+}
+
+/// Waits until topics, configs and offsets have each been synced in a round that began after now.
+#[track_caller]
+pub fn wait_for_syncs(node: &Node, topic: &str) {
+    // The first to end may have begun earlier.
+    for _ in 0..2 {
+        let mark = Instant::now();
+        let probe =
+            || (mark.elapsed().as_millis() as u64, node.wait_for_state(topic, 0, "MIRRORING"));
+        wait_for("a round of each sync", probe, |(elapsed_ms, row)| {
+            row.sync_ages_ms().iter().all(|age| age.is_some_and(|age| age < *elapsed_ms))
+        });
+    }
 }

@@ -1,13 +1,13 @@
 //! The copy is exact: to consumers, on disk, and to Kafka's own tools.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
 use kmirror_harness::{
-    Client, Cluster, Isolation, NewRecord, Release, Tool, assert_mirrored, assert_same_batches,
-    files_with_extension, kcat_read, read_batches, run, wait_for_copy,
+    Client, Cluster, Isolation, NewRecord, Release, assert_mirrored, assert_same_batches,
+    files_with_extension, kcat_read, read_batches, wait_for_copy,
 };
 
+use crate::checks::{assert_stock_accepts_files, stock_dump_log};
 use crate::fixtures::{self, CODECS, mirror, numbered, source_with};
 
 type Writer = fn(&Client, &str);
@@ -77,18 +77,6 @@ fn every_kind_of_batch_is_copied_from_kafka_2_8() {
     assert_assortment_is_copied(Release::V2_8, "auto");
 }
 
-/// What `kafka-dump-log` prints for `files`. It reports a bad index on standard error only.
-fn dump_log(files: &[PathBuf], options: &[&str]) -> String {
-    let files: Vec<_> = files.iter().map(|path| path.to_str().unwrap()).collect();
-    let outcome = run(Tool::DumpLog.command().args(options).args(["--files", &files.join(",")]));
-    // The tool takes any segment that does not start at 0 for a gap, the broker's own too.
-    let is_noise = |line: &&str| {
-        line.starts_with("Non-consecutive") || line.starts_with("  -1 is followed by")
-    };
-    assert_eq!(outcome.stderr.lines().find(|line| !is_noise(line)), None);
-    outcome.success()
-}
-
 #[test]
 fn stock_dump_log_accepts_closed_segments_and_indexes() {
     let kafka = Cluster::shared(Release::LATEST);
@@ -103,28 +91,13 @@ fn stock_dump_log_accepts_closed_segments_and_indexes() {
 
     let directories =
         [node.partition_dir("dump-codecs", 1), node.partition_dir("dump-transactions", 0)];
-    let files = |extension| {
-        directories.each_ref().map(|directory| files_with_extension(directory, extension)).concat()
-    };
-    assert!(files("log").len() > directories.len(), "no segment was rolled");
-    let logs = dump_log(&files("log"), &["--deep-iteration"]);
-    let batch_count: usize = directories.iter().map(|path| read_batches(path).len()).sum();
-    assert_eq!(logs.matches("isvalid: true").count(), batch_count, "{logs}");
-    assert!(!logs.contains("invalid bytes"), "{logs}");
-
-    let indexes = [files("index"), files("timeindex")].concat();
-    assert_eq!(indexes.len(), 2 * files("log").len());
-    let checked = dump_log(&indexes, &["--index-sanity-check"]);
-    // A segment of under 4 KiB has no entry in its offset index, and nothing to check.
-    let filled = indexes.iter().filter(|path| path.metadata().unwrap().len() > 0).count();
-    assert!(filled > files("log").len());
-    assert_eq!(checked.matches("passed sanity check").count(), filled, "{checked}");
-    let entries = dump_log(&indexes, &[]);
-    assert!(entries.contains("\noffset: ") && entries.contains("\ntimestamp: "), "{entries}");
+    let segments = directories.each_ref().map(|path| files_with_extension(path, "log").len());
+    assert!(segments.iter().sum::<usize>() > directories.len(), "no segment was rolled");
+    assert_stock_accepts_files(&directories);
 
     let source_dir = kafka.broker(1).partition_dir("dump-transactions", 0);
     let [expected, copied] = [&source_dir, &directories[1]].map(|directory| {
-        let dump = dump_log(&files_with_extension(directory, "txnindex"), &[]);
+        let dump = stock_dump_log(&files_with_extension(directory, "txnindex"), &[]);
         // What comes before is the producer ID, which is mapped.
         let ranges = dump.lines().filter_map(|line| line.split_once("firstOffset"));
         ranges.map(|(_, offsets)| offsets.to_owned()).collect::<Vec<_>>()

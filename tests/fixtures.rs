@@ -1,5 +1,7 @@
 //! The binary under test, and source topics that several tests need.
 
+use std::ops::Range;
+
 use kmirror_harness::{
     Client, Cluster, Isolation, NewRecord, Node, NodeBuilder, Producer, Release, SharedCluster,
     assert_mirrored, now_ms, wait_for,
@@ -20,9 +22,17 @@ pub fn mirror(address: &str, pattern: &str) -> NodeBuilder {
     node().mirror(address, pattern)
 }
 
-/// A node without mirrors or topics, which is quick to notice changes on a source.
+/// A node without mirrors or topics, which is quick to notice changes on a source and to form groups.
 pub fn blank_node() -> NodeBuilder {
-    node().set("mirror.metadata.refresh.interval.ms", "200")
+    node()
+        .set("mirror.metadata.refresh.interval.ms", "200")
+        .set("mirror.groups.sync.interval.ms", "100")
+        .set("group.initial.rebalance.delay.ms", "0")
+}
+
+/// A blank node that is quick to roll and to delete segments. Old timestamps expire on it.
+pub fn tidy_node() -> NodeBuilder {
+    blank_node().set("log.retention.check.interval.ms", "100")
 }
 
 /// A node and a client of it, with a new empty topic that takes writes.
@@ -60,6 +70,28 @@ pub fn source_with(topic: &str, partitions: usize) -> (SharedCluster, Client) {
 /// `count` records whose values count up from 0.
 pub fn numbered(count: usize) -> impl Iterator<Item = NewRecord> {
     (0..count).map(|number| NewRecord::value(number.to_string()))
+}
+
+/// Each of `offsets` in each of `partitions`, as a member of a group lists what it has read.
+pub fn positions(
+    partitions: impl IntoIterator<Item = i32>,
+    offsets: Range<i64>,
+) -> Vec<(i32, i64)> {
+    let of_partition = |partition| offsets.clone().map(move |offset| (partition, offset));
+    partitions.into_iter().flat_map(of_partition).collect()
+}
+
+/// Says which partitions of `topic` the throttle applies to, as a list of `partition:node`.
+pub fn set_throttled_replicas(node: &Node, topic: &str, replicas: &str) {
+    let setting = format!("mirror.replication.throttled.replicas={replicas}");
+    node.change(&format!("alter --mirror default --topic {topic} --set {setting}"));
+}
+
+/// Holds the copy of every topic but `free` to `rate` bytes a second.
+pub fn throttle_all_but(node: &Node, free: &str, rate: u64) {
+    // The list names only another node.
+    set_throttled_replicas(node, free, "0:99");
+    node.change(&format!("alter --set mirror.replication.throttled.rate={rate}"));
 }
 
 /// Two partitions with every codec, each written with and without idempotence.

@@ -17,6 +17,7 @@ import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.admin.RecordsToDelete;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.common.ElectionType;
 import org.apache.kafka.common.IsolationLevel;
 import org.apache.kafka.common.KafkaFuture;
@@ -42,6 +43,9 @@ final class AdminSession implements Driver.Session {
     }
 
     record ListedOffset(long offset, long timestamp, Integer leaderEpoch) {
+    }
+
+    record Commit(long offset, String metadata, Integer leaderEpoch) {
     }
 
     AdminSession(Map<String, String> config) {
@@ -78,6 +82,8 @@ final class AdminSession implements Driver.Session {
             case "electPreferredLeader" ->
                 admin.electLeaders(ElectionType.PREFERRED, Set.of(partition)).all().get();
             case "listOffset" -> listOffset(partition, arguments);
+            case "commit" -> commit(partition, arguments);
+            case "lastCommit" -> lastCommit(partition, arguments.get("group").asText());
             default -> throw new IllegalArgumentException("unknown command " + command);
         };
     }
@@ -134,15 +140,17 @@ final class AdminSession implements Driver.Session {
 
     private String topicConfig(String topic, String key) throws Exception {
         ConfigResource resource = new ConfigResource(ConfigResource.Type.TOPIC, topic);
-        return admin.describeConfigs(List.of(resource)).all().get().get(resource).get(key).value();
+        var entry = admin.describeConfigs(List.of(resource)).all().get().get(resource).get(key);
+        return entry == null ? null : entry.value();
     }
 
     private KafkaFuture<Void> setTopicConfig(String topic, JsonNode arguments) {
-        ConfigEntry entry =
-            new ConfigEntry(arguments.get("key").asText(), arguments.get("value").asText());
+        String value = arguments.path("value").textValue();
+        ConfigEntry entry = new ConfigEntry(arguments.get("key").asText(), value);
+        var change = value == null ? AlterConfigOp.OpType.DELETE : AlterConfigOp.OpType.SET;
         return admin.incrementalAlterConfigs(Map.of(
             new ConfigResource(ConfigResource.Type.TOPIC, topic),
-            List.of(new AlterConfigOp(entry, AlterConfigOp.OpType.SET)))).all();
+            List.of(new AlterConfigOp(entry, change)))).all();
     }
 
     private KafkaFuture<Void> setFetchQuota(JsonNode arguments) {
@@ -166,6 +174,23 @@ final class AdminSession implements Driver.Session {
         ListOffsetsOptions options = new ListOffsetsOptions(IsolationLevel.valueOf(level));
         var info = admin.listOffsets(Map.of(partition, spec), options).all().get().get(partition);
         return new ListedOffset(info.offset(), info.timestamp(), info.leaderEpoch().orElse(null));
+    }
+
+    private Object commit(TopicPartition partition, JsonNode arguments) throws Exception {
+        var offsets = Map.of(partition, new OffsetAndMetadata(
+            arguments.get("offset").asLong(), arguments.get("metadata").asText()));
+        for (JsonNode group : arguments.get("groups")) {
+            admin.alterConsumerGroupOffsets(group.asText(), offsets).all().get();
+        }
+        return null;
+    }
+
+    private Commit lastCommit(TopicPartition partition, String group) throws Exception {
+        var found = admin.listConsumerGroupOffsets(group).partitionsToOffsetAndMetadata().get()
+            .get(partition);
+        return found == null
+            ? null
+            : new Commit(found.offset(), found.metadata(), found.leaderEpoch().orElse(null));
     }
 
     private static List<Integer> ids(List<Node> nodes) {

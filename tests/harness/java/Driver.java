@@ -96,10 +96,15 @@ public final class Driver {
         config.putIfAbsent("reconnect.backoff.max.ms", "200");
         config.putIfAbsent("enable.metrics.push", "false");
         config.putIfAbsent("metric.reporters", "");
-        return kind.equals("producer") ? new ProducerSession(config) : new AdminSession(config);
+        return switch (kind) {
+            case "producer" -> new ProducerSession(config);
+            case "consumer" -> new ConsumerSession(config);
+            default -> new AdminSession(config);
+        };
     }
 
-    private static String explain(Throwable error) {
+    /** An exception and its causes, as one line. */
+    static String explain(Throwable error) {
         Throwable cause = error.getCause();
         return cause == null ? error.toString() : error + "; caused by " + explain(cause);
     }

@@ -113,7 +113,7 @@ pub struct Placement {
 /// Stock Java clients for one bootstrap address. Calls return once their effect is visible.
 pub struct Client {
     address: String,
-    session: Session,
+    pub(crate) session: Session,
 }
 
 impl Client {
@@ -198,9 +198,25 @@ impl Client {
     /// Sets one of a topic's configs.
     pub fn set_topic_config(&self, topic: &str, key: &str, value: &str) {
         let arguments = json!({ "topic": topic, "key": key, "value": value });
-        self.session.call::<()>("setTopicConfig", arguments.clone());
-        let current = || self.session.call::<String>("topicConfig", arguments.clone());
-        wait_for("the new config", current, |current| current == value);
+        self.session.call::<()>("setTopicConfig", arguments);
+        self.wait_for_topic_config(topic, key, value);
+    }
+
+    /// Puts one of a topic's configs back to its default. Unlike the other calls, it does not wait.
+    pub fn delete_topic_config(&self, topic: &str, key: &str) {
+        self.session.call("setTopicConfig", json!({ "topic": topic, "key": key }))
+    }
+
+    /// The value in effect for one of a topic's configs, if the key is known.
+    pub fn topic_config(&self, topic: &str, key: &str) -> Option<String> {
+        self.session.call("topicConfig", json!({ "topic": topic, "key": key }))
+    }
+
+    /// Waits until `value` is in effect for one of a topic's configs.
+    #[track_caller]
+    pub fn wait_for_topic_config(&self, topic: &str, key: &str, value: &str) {
+        let what = format!("{key}={value} on {topic}");
+        wait_for(&what, || self.topic_config(topic, key), |found| found.as_deref() == Some(value));
     }
 
     /// Moves a partition's log start up to `offset`.

@@ -13,9 +13,10 @@ use crate::process::{Process, run};
 use crate::release::LIGHT_JVM;
 use crate::{Release, Scratch, Settings};
 
-const SOURCES: [(&str, &str); 4] = [
+const SOURCES: [(&str, &str); 5] = [
     ("Driver.java", include_str!("../java/Driver.java")),
     ("AdminSession.java", include_str!("../java/AdminSession.java")),
+    ("ConsumerSession.java", include_str!("../java/ConsumerSession.java")),
     ("PartitionReader.java", include_str!("../java/PartitionReader.java")),
     ("ProducerSession.java", include_str!("../java/ProducerSession.java")),
 ];
@@ -49,7 +50,7 @@ static DRIVER: LazyLock<Driver> = LazyLock::new(|| {
 pub(crate) struct Session(Mutex<BufReader<TcpStream>>);
 
 impl Session {
-    /// Makes a client of `kind`, `admin` or `producer`.
+    /// Makes a client of `kind`, `admin`, `consumer` or `producer`.
     pub(crate) fn open(kind: &str, address: &str, settings: Settings) -> Self {
         Self::try_open(kind, address, settings).expect("the Java client starts")
     }

@@ -22,6 +22,26 @@ pub fn kcat_read(address: &str, topic: &str, partition: i32, isolation: Isolatio
     output.lines().map(str::to_owned).collect()
 }
 
+/// Reads `topic` to its end as a member of `group`, and commits. Returns the partition and offset of
+/// each record, sorted. `config` holds settings of librdkafka.
+pub fn kcat_consume(address: &str, group: &str, topic: &str, config: Settings) -> Vec<(i32, i64)> {
+    let mut command = Command::new("kcat");
+    command.args(["-b", address, "-G", group, "-e", "-q", "-f", "%p %o\n"]);
+    let defaults = [("auto.offset.reset", "earliest"), ("fetch.wait.max.ms", "10")];
+    let output = run_briefly(command.args(options(&defaults)).args(options(config)).arg(topic));
+    let parse = |line: &str| {
+        let (partition, offset) = line.split_once(' ').expect("two numbers");
+        (partition.parse().expect("a partition"), offset.parse().expect("an offset"))
+    };
+    let mut positions: Vec<_> = output.success().lines().map(parse).collect();
+    positions.sort_unstable();
+    positions
+}
+
+fn options(config: Settings) -> Vec<String> {
+    config.iter().map(|(key, value)| format!("-X{key}={value}")).collect()
+}
+
 /// Writes `values` to a partition. `config` holds settings of librdkafka.
 pub fn kcat_write(
     address: &str,
@@ -35,6 +55,6 @@ pub fn kcat_write(
     fs::write(&path, values.join("\n") + "\n").expect("write kcat's input");
     let mut command = Command::new("kcat");
     command.args(["-b", address, "-P", "-t", topic, "-p", &partition.to_string()]);
-    command.args(config.iter().map(|(key, value)| format!("-X{key}={value}")));
+    command.args(options(config));
     run_briefly(command.arg("-l").arg(path))
 }

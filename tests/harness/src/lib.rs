@@ -19,6 +19,7 @@ mod client;
 mod cluster;
 mod compare;
 mod driver;
+mod group;
 mod kcat;
 mod node;
 mod operator;
@@ -41,7 +42,8 @@ pub use compare::{
     assert_mirrored, assert_same_batches, assert_same_logs, assert_same_records, assert_same_view,
     wait_for_copy,
 };
-pub use kcat::{kcat, kcat_read, kcat_write};
+pub use group::{Commit, Member, MemberState};
+pub use kcat::{kcat, kcat_consume, kcat_read, kcat_write};
 pub use node::{Node, NodeBuilder};
 pub use output::{AbortedTransaction, Cut, Listing, LostRange, PartitionReport, Report, Status};
 pub use port::Port;

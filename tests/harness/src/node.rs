@@ -222,17 +222,28 @@ impl Node {
     /// Returns whether it got that far. If so it is down, and otherwise the command has succeeded.
     #[track_caller]
     pub fn crash_during(&mut self, line: &str, step: usize) -> bool {
-        let countdown = self.scratch.path().join(CRASH_FILE);
-        fs::write(&countdown, step.to_string()).expect("write the countdown");
+        self.crash_at(step);
         let outcome = self.ask(line);
-        if fs::remove_file(countdown).is_ok() {
+        if fs::remove_file(self.scratch.path().join(CRASH_FILE)).is_ok() {
             outcome.success();
             return false;
         }
+        self.wait_for_crash();
+        true
+    }
+
+    /// Has the node abort at step number `step` of whatever it does next.
+    pub fn crash_at(&self, step: usize) {
+        let countdown = self.scratch.path().join(CRASH_FILE);
+        fs::write(countdown, step.to_string()).expect("write the countdown");
+    }
+
+    /// Waits for the abort that [`Self::crash_at`] has asked for.
+    #[track_caller]
+    pub fn wait_for_crash(&mut self) {
         let mut process = self.process.take().expect("the node was running");
         wait_until("the node to abort", || !process.is_running());
         assert!(!process.log().contains("panicked"), "the node panicked");
-        true
     }
 
     /// Runs `kmirror ARGUMENTS --bootstrap-server <this node>`.

@@ -36,6 +36,16 @@ pub struct Status {
     pub last_contact_age_ms: Option<u64>,
     /// After a failover, the offset that follows the last mirrored record.
     pub last_mirrored_offset: Option<i64>,
+    /// How long ago the mirror last looked for topics and partitions.
+    pub topics_sync_age_ms: Option<u64>,
+    /// How long ago it last copied configs.
+    pub config_sync_age_ms: Option<u64>,
+    /// How long ago it last copied group offsets.
+    pub offset_sync_age_ms: Option<u64>,
+    /// What keeps one of the three from being copied.
+    pub sync_error: Option<String>,
+    /// The partition whose copy the group offsets wait for.
+    pub offsets_held_back_by: Option<String>,
 }
 
 /// Offsets that were never copied.
@@ -48,6 +58,11 @@ pub struct LostRange {
 }
 
 impl Status {
+    /// The ages of topics, configs and group offsets.
+    pub fn sync_ages_ms(&self) -> [Option<u64>; 3] {
+        [self.topics_sync_age_ms, self.config_sync_age_ms, self.offset_sync_age_ms]
+    }
+
     /// Whether the state is `state`.
     pub fn is(&self, state: &str) -> bool {
         self.state.as_deref() == Some(state)

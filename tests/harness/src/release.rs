@@ -28,24 +28,36 @@ pub enum Release {
 /// A stock command-line tool.
 #[derive(Clone, Copy, Debug)]
 pub enum Tool {
+    /// `kafka-configs`.
+    Configs,
     /// `kafka-console-consumer`.
     ConsoleConsumer,
+    /// `kafka-consumer-groups`.
+    ConsumerGroups,
+    /// `kafka-delete-records`.
+    DeleteRecords,
     /// `kafka-dump-log`.
     DumpLog,
     /// `kafka-get-offsets`.
     GetOffsets,
     /// `kafka-producer-perf-test`.
     ProducerPerformance,
+    /// `kafka-topics`.
+    Topics,
 }
 
 impl Tool {
     /// The tool of [`Release::LATEST`], ready for its arguments and for [`run`].
     pub fn command(self) -> Command {
         let (class, flags): (_, &[_]) = match self {
+            Self::Configs => ("ConfigCommand", &LIGHT_JVM),
             Self::ConsoleConsumer => ("consumer.ConsoleConsumer", &LIGHT_JVM),
+            Self::ConsumerGroups => ("consumer.group.ConsumerGroupCommand", &LIGHT_JVM),
+            Self::DeleteRecords => ("DeleteRecordsCommand", &LIGHT_JVM),
             Self::DumpLog => ("DumpLogSegments", &LIGHT_JVM),
             Self::GetOffsets => ("GetOffsetShell", &LIGHT_JVM),
             Self::ProducerPerformance => ("ProducerPerformance", &[]),
+            Self::Topics => ("TopicCommand", &LIGHT_JVM),
         };
         let mut command = Release::LATEST.java(flags, "warn");
         command.arg(format!("org.apache.kafka.tools.{class}"));
