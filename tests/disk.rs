@@ -95,10 +95,13 @@ fn segments_that_the_source_has_deleted_give_way_when_the_disk_is_full() {
         .small_disk(DISK_MEBIBYTES)
         .start();
     wait_for_copy(&source, &node, "reclaimed");
-    source.delete_records("reclaimed", 0, 5000);
-    wait_for_copy(&source, &node, "reclaimed");
 
+    // First, or the ballast would take the space as it is freed.
     fill_disk(&node);
     source.fill("reclaimed", 500, 10_000);
+    node.wait_for_status("reclaimed", 0, |row| {
+        row.error_message.as_ref().is_some_and(|error| error.contains("full"))
+    });
+    source.delete_records("reclaimed", 0, 5000);
     assert_mirrored(&source, &node, "reclaimed");
 }

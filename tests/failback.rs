@@ -78,6 +78,15 @@ fn a_topic_made_anew_under_the_same_name_shares_nothing_with_the_old_copy() {
 }
 
 #[test]
+fn a_failback_that_would_hide_the_first_records_needs_consent() {
+    let (home, away) = pair();
+    away.change("failover --mirror peer --all");
+    away.client().delete_records("orders", 0, 1);
+    assert_refused(&home, FAIL_BACK, &["orders-0 from offset 0 to 0", "--truncate"]);
+    home.change(&format!("{FAIL_BACK} --truncate"));
+}
+
+#[test]
 fn a_compacted_topic_is_copied_afresh() {
     let home = blank_node().start();
     home.client().create_topic("orders", 1, &[("cleanup.policy", "compact")]);

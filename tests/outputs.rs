@@ -22,7 +22,7 @@ struct Pipeline {
     output: String,
     source: Client,
     node: Node,
-    _proxy: Proxy,
+    proxy: Proxy,
     _kafka: SharedCluster,
 }
 
@@ -34,7 +34,7 @@ impl Pipeline {
         let proxy = Proxy::start(&kafka);
         let node = blank_node().mirror(proxy.address(), &format!("{input},{output}")).start();
         let reads = count_reads(&proxy, format!("{group} at {INPUTS}"));
-        let pipeline = Self { group, input, output, source, node, _proxy: proxy, _kafka: kafka };
+        let pipeline = Self { group, input, output, source, node, proxy, _kafka: kafka };
         let Self { input, output, source, node, .. } = &pipeline;
 
         source.producer(&[]).send(input, 0, numbered(INPUTS as usize));
@@ -121,6 +121,19 @@ fn a_paused_partition_holds_no_offsets_back() {
     node.change(&format!("pause --mirror default --topic {output}"));
     node.client().wait_for_commit(group, input, 0, INPUTS);
     assert!(pipeline.outputs_copied() < INPUTS);
+}
+
+#[test]
+fn failing_over_topic_by_topic_from_a_silent_source_releases_no_offsets() {
+    let Pipeline { group, input, output, node, proxy, .. } = &Pipeline::run("stepwise");
+    proxy.intercept(|_| Action::Withhold);
+    node.wait_for_status(input, 0, |row| row.lag.is_none());
+    for topic in [output, input] {
+        node.change(&format!("failover --mirror default --topic {topic}"));
+    }
+    let copy = node.client();
+    let outputs = copy.end_offset(output, 0, Isolation::Committed);
+    assert!(outputs < INPUTS && copy.committed(group, input) <= Some(outputs));
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kmirror_io::mailbox::Sender;
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use super::Coordinator;
@@ -59,6 +60,7 @@ struct Reader {
 pub(super) struct GroupSync {
     readers: HashMap<i32, Reader>,
     ledger: Ledger,
+    hurry: Rc<Notify>,
     /// Whether some of the source's groups have no coordinator.
     has_orphans: bool,
     write_error: Option<String>,
@@ -85,6 +87,7 @@ impl GroupSync {
                 let mut task = JoinSet::new();
                 task.spawn_local(read_for_ever(
                     setup.clone(),
+                    Rc::clone(&self.hurry),
                     broker,
                     address.clone(),
                     view.cluster_id.clone(),
@@ -92,6 +95,11 @@ impl GroupSync {
                 Reader { address: address.clone(), health: Health::default(), _task: task }
             });
         }
+    }
+
+    /// Has the readers that wait for their next round start it now.
+    pub(super) fn hurry(&self) {
+        self.hurry.notify_waiters();
     }
 
     pub(super) fn handle_round(&mut self, round: Round) {
@@ -119,7 +127,13 @@ impl GroupSync {
     }
 }
 
-async fn read_for_ever(setup: ReaderSetup, broker: i32, address: Address, cluster_id: String) {
+async fn read_for_ever(
+    setup: ReaderSetup,
+    hurry: Rc<Notify>,
+    broker: i32,
+    address: Address,
+    cluster_id: String,
+) {
     let (mut reader, mut connection, mut failures) = (GroupReader::default(), None, 0);
     let (mut scope, mut full_at) = (None, Instant::now());
     loop {
@@ -162,10 +176,8 @@ async fn read_for_ever(setup: ReaderSetup, broker: i32, address: Address, cluste
                 news: News::Offsets(round),
             })
             .await;
-        tokio::time::sleep_until(
-            (started + setup.interval).max(Instant::now() + backoff(failures)).into(),
-        )
-        .await;
+        tokio::time::sleep(backoff(failures)).await;
+        let _ = tokio::time::timeout_at((started + setup.interval).into(), hurry.notified()).await;
     }
 }
 

@@ -117,17 +117,20 @@ pub(super) async fn promote<D: Destination>(
 }
 
 impl<D: Destination> Coordinator<D> {
-    /// Why the commits that the source had at `time` are not all here, if they are not.
+    /// Why the commits that the source had at `time` are not all here, if they are not. They are asked for.
     fn offsets_obstacle(&self, mirror: &str, time: Instant) -> Option<String> {
         let groups = &self.sources.get(mirror)?.groups;
+        if groups.synced_as_of() >= Some(time) {
+            return None;
+        }
+        groups.hurry();
         let waiting =
             groups.held_back_by.as_ref().map(|partition| format!("they wait for {partition}"));
         let reason = groups
             .error()
             .or(waiting)
             .unwrap_or_else(|| "they have not been read again yet".into());
-        (groups.synced_as_of() < Some(time))
-            .then(|| format!("the group offsets are not synced: {reason}"))
+        Some(format!("the group offsets are not synced: {reason}"))
     }
 
     /// What a promotion still has to wait for. It fails if waiting is of no use.

@@ -300,7 +300,8 @@ impl Progress {
         } else if let Some(silence) = overdue.filter(|_| self.error.is_none()) {
             Some(format!("no answer from the source for {} s", silence.as_secs()))
         } else {
-            self.held_at(now).map(|offset| {
+            // While fetching fails, the offsets that suggest a transaction are stale.
+            self.held_at(now).filter(|_| self.error.is_none()).map(|offset| {
                 format!("an open transaction on the source holds readers at offset {offset}")
             })
         };

@@ -108,6 +108,11 @@ impl Log {
         self.segment_bytes.store(bytes.unwrap_or(self.settings.segment_bytes), Ordering::Relaxed);
     }
 
+    /// Fails if `len` more bytes would take the last of the disk.
+    pub fn claim_space(&self, len: usize) -> Result<(), LogError> {
+        self.settings.space.claim(len, &self.directory)
+    }
+
     /// Whether its topic has been deleted.
     pub fn is_removed(&self) -> bool {
         self.contents().removed

@@ -62,13 +62,16 @@ impl Producers {
         }
     }
 
+    /// Forgets the producers that have long been silent. Returns whether there were any.
+    pub(super) fn expire(&mut self, now_ms: i64) -> bool {
+        let count = self.0.len();
+        self.0.retain(|_, producer| now_ms - producer.seen_at_ms < EXPIRY_MS);
+        self.0.len() < count
+    }
+
     pub(super) fn add(&mut self, header: &Header, now_ms: i64) {
         if header.producer_id < 0 || header.is_control() {
             return;
-        }
-        // Sweeping as the table doubles keeps the work for each batch constant.
-        if self.0.len().is_power_of_two() && !self.0.contains_key(&header.producer_id) {
-            self.0.retain(|_, producer| now_ms - producer.seen_at_ms < EXPIRY_MS);
         }
         let producer = self.0.entry(header.producer_id).or_default();
         if producer.epoch != header.producer_epoch {

@@ -278,6 +278,11 @@ impl Log {
                 )
             }
         };
+        // A patient read waits for a swap to end, so this is one that has failed.
+        if contents.summary.cleaned.swapping.as_ref().is_some_and(|offsets| offsets.start == base) {
+            pace.allow_wait()?;
+            contents.check_writes()?;
+        }
         let place = cursor
             .0
             .as_ref()

@@ -28,6 +28,7 @@ impl Log {
         now_ms: i64,
     ) -> Result<(), LogError> {
         if self.is_writable() {
+            self.expire_producers(now_ms);
             let start = self.retained_from(retention, now_ms)?;
             if start > self.bounds().start {
                 self.blocking_writer().delete_before(start);
@@ -96,6 +97,11 @@ impl Log {
             .context("open", &path)
     }
 
+    fn expire_producers(&self, now_ms: i64) {
+        let contents = &mut *self.contents();
+        contents.revision += u64::from(contents.summary.producers.expire(now_ms));
+    }
+
     fn note_hidden(&self, now_ms: i64) {
         let contents = &mut *self.contents();
         let hidden = contents.sealed.len() - contents.needed_counts().0;
@@ -124,6 +130,10 @@ impl Log {
             return Ok(());
         }
         let _no_cut = self.blocking_writer();
+        // The paths may belong to a new topic of the same name by now.
+        if self.is_removed() {
+            return Ok(());
+        }
         // Recovery must not look for them, so the log start has to be on the disk first.
         self.sync(Thoroughness::Routine)?;
         for &Hidden { base_offset, .. } in segments {

@@ -18,29 +18,36 @@ pub(super) async fn handle(
     request: DeleteRecordsRequest,
     _: i16,
 ) -> DeleteRecordsResponse {
-    let catalog = endpoint.catalog();
-    let work = move || {
-        let topics = request.topics.into_iter().map(|asked| {
-            let partitions = asked.partitions.iter().map(|partition| {
-                let deleted =
-                    delete(catalog.topic(&asked.name), partition.partition_index, partition.offset);
+    let (catalog, mut response) = (endpoint.catalog(), DeleteRecordsResponse::default());
+    for asked in request.topics {
+        let mut partitions = Vec::new();
+        for partition in &asked.partitions {
+            let index = partition.partition_index;
+            let deleted =
+                delete(endpoint, catalog.topic(&asked.name), index, partition.offset).await;
+            partitions.push(
                 DeleteRecordsPartitionResult::default()
-                    .with_partition_index(partition.partition_index)
+                    .with_partition_index(index)
                     .with_low_watermark(deleted.unwrap_or(-1))
-                    .with_error_code(deleted.map_or_else(|error| error.code(), |_| 0))
-            });
-            DeleteRecordsTopicResult::default()
-                .with_partitions(partitions.collect())
-                .with_name(asked.name)
-        });
-        DeleteRecordsResponse::default().with_topics(topics.collect())
-    };
-    endpoint.pool.run(work).await
+                    .with_error_code(deleted.map_or_else(|error| error.code(), |_| 0)),
+            );
+        }
+        response.topics.push(
+            DeleteRecordsTopicResult::default().with_partitions(partitions).with_name(asked.name),
+        );
+    }
+    response
 }
 
-fn delete(topic: Option<&Arc<Topic>>, partition: i32, offset: i64) -> Result<i64, ResponseError> {
-    let log = find_log(topic, partition, -1)?;
-    let (mut writer, end) = (log.blocking_writer(), log.bounds().end);
+async fn delete(
+    endpoint: &Endpoint,
+    topic: Option<&Arc<Topic>>,
+    partition: i32,
+    offset: i64,
+) -> Result<i64, ResponseError> {
+    let log = Arc::clone(find_log(topic, partition, -1)?);
+    // Not in the pool: the writer's holder may need a thread of it, and clients could take them all.
+    let (mut writer, end) = (log.writer().await, log.bounds().end);
     if !log.is_writable()
         || topic.is_some_and(|topic| topic.config.cleaning.is_some() && !topic.config.deletes)
     {
@@ -50,7 +57,7 @@ fn delete(topic: Option<&Arc<Topic>>, partition: i32, offset: i64) -> Result<i64
     }
     writer.delete_before(if offset == LATEST { end } else { offset });
     drop(writer);
-    log.sync(Thoroughness::Routine)
-        .map(|()| log.bounds().start)
-        .map_err(|_| ResponseError::KafkaStorageError)
+    let synced =
+        endpoint.pool.run(move || log.sync(Thoroughness::Routine).map(|()| log.bounds().start));
+    synced.await.map_err(|_| ResponseError::KafkaStorageError)
 }

@@ -9,6 +9,8 @@ use kafka_protocol::messages::produce_response::{PartitionProduceResponse, Topic
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use kmirror_io::Pool;
 
+use tokio::sync::Semaphore;
+
 use super::{Denial, Endpoint, find_log, read_only, storage};
 use crate::batch::Header;
 use crate::batch::records::DECOMPRESSED_SIZE_MAX;
@@ -146,6 +148,9 @@ async fn check(
     };
     let mut checked = validate(&mut bytes, rules, SHARD_DECOMPRESSED_MAX, now_ms);
     if let Err(Invalid::Compression(_)) = checked {
+        // Each can take as much memory as the largest batch has when it is decompressed.
+        static LARGE_CHECKS: Semaphore = Semaphore::const_new(2);
+        let _turn = LARGE_CHECKS.acquire().await;
         (checked, bytes) = pool
             .run(move || (validate(&mut bytes, rules, DECOMPRESSED_SIZE_MAX, now_ms), bytes))
             .await;

@@ -17,6 +17,8 @@ use crate::protocol::OFFSETS_TOPIC;
 pub(super) const ID: Id = Id(Uuid::from_bytes(*b"kmirror: offsets"));
 const KEY_VERSION: i16 = 1;
 const VALUE_VERSION: i16 = 3;
+/// Roughly what a commit takes besides its strings.
+const BATCH_OVERHEAD: usize = 128;
 /// The record header that marks a mirror's commit. Kafka ignores it.
 const MIRRORED_HEADER: &str = "kmirror.mirrored";
 
@@ -106,6 +108,11 @@ impl GroupOffsets {
 
     pub(super) fn log(&self) -> &Arc<Log> {
         &self.table.log
+    }
+
+    /// Fails if the disk is too full for clients to commit keys and metadata of `bytes`.
+    pub fn claim_space(&self, bytes: usize) -> Result<(), LogError> {
+        self.log().claim_space(bytes + BATCH_OVERHEAD)
     }
 
     /// It is never held across I/O, so shards may take it.

@@ -60,6 +60,8 @@ impl Log {
     ) -> Result<(), LogError> {
         let (cleaned, start, generation, mut spans) = {
             let contents = self.contents();
+            // After a swap that failed, recovery needs the work directory as it is.
+            contents.check_writes()?;
             let bounds = contents.summary.bounds();
             let spans = contents.sealed_from(bounds.start).iter().map_while(|sealed| {
                 // What an open transaction will come to is not known.
@@ -233,7 +235,9 @@ impl Pass<'_> {
         offsets: &Range<i64>,
         filter: &mut Filter,
     ) -> Result<Option<Rewrite>, LogError> {
-        let mut rewrite = Rewrite::start(Arc::clone(self.log), offsets.clone())?;
+        let Some(mut rewrite) = Rewrite::start(Arc::clone(self.log), offsets.clone())? else {
+            return Ok(None);
+        };
         let first = spans.partition_point(|span| span.offsets.start < offsets.start);
         let mut dropped_last = None;
         for span in spans[first..].iter().take_while(|span| span.offsets.start < offsets.end) {

@@ -35,7 +35,12 @@ pub(super) struct Rewrite {
 }
 
 impl Rewrite {
-    pub(super) fn start(log: Arc<Log>, offsets: Range<i64>) -> Result<Self, LogError> {
+    /// There is none for a removed log, whose paths may belong to a new topic by now.
+    pub(super) fn start(log: Arc<Log>, offsets: Range<i64>) -> Result<Option<Self>, LogError> {
+        let _no_removal = log.blocking_writer();
+        if log.is_removed() {
+            return Ok(None);
+        }
         let directory = log.directory.join(WORK_DIRECTORY);
         files::remove_directory(&directory)?;
         let file = fs::create_dir(&directory).and_then(|()| {
@@ -43,7 +48,7 @@ impl Rewrite {
         });
         let file = BufWriter::with_capacity(BUFFER_SIZE, file.context("create", &directory)?);
         let segment = ActiveSegment { base_offset: offsets.start, ..ActiveSegment::default() };
-        Ok(Self { log, offsets, directory, file, segment, is_needed: false })
+        Ok(Some(Self { log, offsets, directory, file, segment, is_needed: false }))
     }
 
     pub(super) fn push(&mut self, batch: &[u8], aborted: Option<Aborted>) -> Result<(), LogError> {
@@ -51,7 +56,7 @@ impl Rewrite {
             return Err(std::io::Error::from(ErrorKind::FileTooLarge))
                 .context("write", &self.directory);
         }
-        self.log.settings.space.claim(batch.len(), &self.directory)?;
+        self.log.claim_space(batch.len())?;
         self.file.write_all(batch).context("write", &self.directory)?;
         self.segment.add(
             &Header::parse(batch).ok().flatten().expect("the batch has been parsed or made here"),
@@ -136,7 +141,7 @@ impl Rewrite {
 
 impl Drop for Rewrite {
     fn drop(&mut self) {
-        if !self.is_needed {
+        if !self.is_needed && !self.log.is_removed() {
             let _ = fs::remove_dir_all(&self.directory);
         }
     }

@@ -132,6 +132,41 @@ fn a_cut_into_what_has_been_compacted_empties_the_log() {
     assert_eq!(rig.log.measure_cut(Some(2), 0).unwrap().unwrap().end, None);
 }
 
+#[test]
+fn after_a_swap_that_failed_nothing_is_skipped_and_a_restart_mends_it() {
+    let mut rig = Rig::new(1 << 20);
+    for offset in 0..3 {
+        rig.append(&[Sample { key: offset as u8, ..plain(offset, 1) }]);
+        rig.log.blocking_writer().roll_now().unwrap();
+    }
+    let (all, slot) = (consume(&rig), (rig.log.durable().sequence + 1) % 2);
+    let blocked = rig.log.directory.join(format!("kmirror-checkpoint.{slot}"));
+    std::fs::remove_file(&blocked).unwrap();
+    std::fs::create_dir(&blocked).unwrap();
+    for _ in 0..2 {
+        assert!(rig.log.clean(POLICY, 1 << 20, LATER_MS, &AtomicBool::new(false)).is_err());
+    }
+    assert!(rig.log.locate(1).is_err());
+    std::fs::remove_dir(&blocked).unwrap();
+    rig.restart();
+    assert_eq!(consume(&rig), all);
+}
+
+#[test]
+fn upkeep_of_a_removed_log_leaves_its_successor_alone() {
+    let mut rig = sealed(&[plain(0, 2)]);
+    let old = Arc::clone(&rig.log);
+    old.blocking_writer().retire();
+    std::fs::remove_dir_all(&old.directory).unwrap();
+    rig.restart();
+    rig.append(&[plain(0, 1)]);
+    let retention = crate::config::Retention { ms: None, bytes: None, segment_ms: i64::MAX };
+    old.apply_retention(retention, 0, LATER_MS).unwrap();
+    assert!(Rewrite::start(old, 0..2).unwrap().is_none());
+    rig.restart();
+    assert_eq!(batches(&rig), [(0, 1)]);
+}
+
 proptest! {
     #![proptest_config(crate::seeded(150))]
 

@@ -279,8 +279,13 @@ impl Group {
 
     fn rebalance(&mut self, delay: Duration, now: Instant) {
         if !matches!(self.phase, Phase::Preparing { .. }) {
-            let waiters = self.members.values_mut().filter_map(|member| member.syncing.take());
-            waiters.for_each(|waiter| _ = waiter.send(Err(ResponseError::RebalanceInProgress)));
+            for member in self.members.values_mut() {
+                if let Some(waiter) = member.syncing.take() {
+                    // It could send no heartbeat while it waited.
+                    member.seen_at = now;
+                    let _ = waiter.send(Err(ResponseError::RebalanceInProgress));
+                }
+            }
             self.phase = Phase::Preparing {
                 not_before: now + delay,
                 deadline: now + self.rebalance_timeout(),
@@ -528,6 +533,20 @@ mod tests {
             rig.0.heartbeat(Identity { member_id: "a", instance_id: Some("host-1") }, 1, rig.1),
             Err(ResponseError::FencedInstanceId)
         );
+    }
+
+    #[test]
+    fn a_follower_that_waited_for_a_dead_leader_is_still_a_member() {
+        let mut rig = Rig::stable(None);
+        rig.join("b", true, None);
+        rig.join("a", false, None);
+        let (follower, (waiter, mut answer)) =
+            (Identity { member_id: "b", instance_id: None }, oneshot::channel());
+        rig.0.sync(follower, 2, Default::default(), rig.1, waiter);
+        rig.pass(10);
+        assert_eq!(answer.try_recv().unwrap(), Err(ResponseError::RebalanceInProgress));
+        rig.pass(1);
+        assert_eq!(rig.0.heartbeat(follower, 2, rig.1), Err(ResponseError::RebalanceInProgress));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! OffsetCommit, OffsetFetch and OffsetDelete. A commit is durable before it is acknowledged.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
@@ -28,6 +28,8 @@ use crate::server::Endpoint;
 
 /// Kafka's default `offset.metadata.max.bytes`.
 const METADATA_LEN_MAX: usize = 4096;
+/// Of the records that one commit becomes. Each repeats the group's ID.
+const COMMIT_BYTES_MAX: usize = 16 << 20;
 
 pub(super) async fn store(
     endpoint: &Endpoint,
@@ -38,6 +40,26 @@ pub(super) async fn store(
         tracing::error!("cannot store group offsets: {error}");
         ResponseError::CoordinatorNotAvailable
     })
+}
+
+async fn store_commits(
+    endpoint: &Endpoint,
+    commits: HashMap<OffsetKey, Commit>,
+) -> Result<(), ResponseError> {
+    let bytes = commits
+        .iter()
+        .map(|(key, commit)| key.group.len() + key.partition.topic.len() + commit.metadata.len())
+        .sum();
+    if bytes > COMMIT_BYTES_MAX {
+        return Err(ResponseError::InvalidCommitOffsetSize);
+    }
+    // What is left of a full disk is for checkpoints and the node's state.
+    endpoint
+        .groups
+        .offsets
+        .claim_space(bytes)
+        .map_err(|_| ResponseError::CoordinatorNotAvailable)?;
+    store(endpoint, commits.into_iter().map(|(key, commit)| (key, Some(commit))).collect()).await
 }
 
 fn key(
@@ -71,7 +93,7 @@ pub(in crate::server) async fn commit(
         .groups
         .with(&request.group_id, |group, now| group.check_commit(identity, generation, now))
         .flatten();
-    let (mut response, mut changes) = (OffsetCommitResponse::default(), Vec::new());
+    let (mut response, mut changes) = (OffsetCommitResponse::default(), HashMap::new());
     for topic in &request.topics {
         let partitions = topic.partitions.iter().map(|asked| {
             let metadata = asked.committed_metadata.as_deref().unwrap_or_default();
@@ -89,15 +111,15 @@ pub(in crate::server) async fn commit(
                         .log(&key.partition)
                         .is_ok_and(|log| asked.committed_leader_epoch <= log.bounds().leader_epoch);
                     let leader_epoch = if is_known { asked.committed_leader_epoch } else { -1 };
-                    changes.push((
+                    changes.insert(
                         key,
-                        Some(Commit {
+                        Commit {
                             offset: asked.committed_offset,
                             leader_epoch,
                             metadata: metadata.into(),
                             mirrored: false,
-                        }),
-                    ));
+                        },
+                    );
                 });
             OffsetCommitResponsePartition::default()
                 .with_partition_index(asked.partition_index)
@@ -109,7 +131,7 @@ pub(in crate::server) async fn commit(
                 .with_partitions(partitions.collect()),
         );
     }
-    let stored = code(&store(endpoint, changes).await);
+    let stored = code(&store_commits(endpoint, changes).await);
     let answers = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
     answers.filter(|answer| answer.error_code == 0).for_each(|answer| answer.error_code = stored);
     response
