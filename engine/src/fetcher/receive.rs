@@ -255,7 +255,11 @@ impl Driver<'_> {
                 None,
                 None,
                 Err(AppendError::Log(error @ (LogError::DiskFull(_) | LogError::Io { .. }))),
-            ) => router.retry(&slot, error),
+            ) => {
+                // What the source has deleted can make room.
+                slot.assignment.log.advance_start(head.log_start_offset.min(ask.offset));
+                router.retry(&slot, error)
+            }
             (None, None, Err(AppendError::Log(error))) => {
                 router.fail(&slot, Remedy::Retry.because(error))
             }
