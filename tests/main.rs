@@ -8,6 +8,7 @@ mod config_sync;
 mod crashes;
 mod discovery;
 mod disk;
+mod excess;
 mod failback;
 mod failover;
 mod failures;
