@@ -25,6 +25,7 @@ mod config;
 mod crash;
 mod id;
 mod protocol;
+pub mod security;
 mod state;
 
 pub use client::{AdminClient, AdminError, Cause, ClientError};

@@ -13,6 +13,7 @@ mod ring;
 mod shard;
 mod socket;
 mod stream;
+mod tls;
 
 pub use mapped::{Appender, Frozen};
 pub use pool::Pool;

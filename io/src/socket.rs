@@ -9,7 +9,7 @@ use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
@@ -80,8 +80,28 @@ impl Socket {
         }
     }
 
+    pub(crate) async fn send_all(
+        &self,
+        mut parts: VecDeque<Bytes>,
+        timeout: Duration,
+    ) -> io::Result<()> {
+        parts.retain(|part| !part.is_empty());
+        while !parts.is_empty() {
+            let sent;
+            (sent, parts) = self.send(parts, timeout).await;
+            let mut sent = sent?;
+            while let Some(part) = parts.pop_front_if(|part| part.len() <= sent) {
+                sent -= part.len();
+            }
+            if let Some(part) = parts.front_mut() {
+                part.advance(sent);
+            }
+        }
+        Ok(())
+    }
+
     /// Sends a prefix of `parts`, and returns its length.
-    pub(crate) async fn send(
+    async fn send(
         &self,
         parts: VecDeque<Bytes>,
         timeout: Duration,

@@ -1,16 +1,17 @@
-//! A buffered TCP stream.
+//! A buffered TCP stream, with or without TLS.
 
-use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ops::{Deref, Range};
 use std::rc::Rc;
 use std::time::Duration;
 use std::{io, mem};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
+use rustls::pki_types::CertificateDer;
 
 use crate::mapped::BLOCK_SIZE;
 use crate::socket::{Closer, Socket, within};
+use crate::tls::Tls;
 
 /// The read buffer starts at this size, and doubles each time that a read fills it.
 const READ_SIZE_MIN: usize = 4 << 10;
@@ -53,6 +54,7 @@ impl Deref for Lent {
 /// from another task, use a [`Closer`].
 pub struct Stream {
     socket: Rc<Socket>,
+    tls: Option<Box<Tls>>,
     buffer: Vec<u8>,
     unread: Range<usize>,
     read_size: usize,
@@ -71,7 +73,30 @@ impl Stream {
     /// Takes over a connection, which another thread may have accepted.
     pub fn adopt(stream: std::net::TcpStream, timeout: Duration) -> io::Result<Self> {
         let socket = Socket::new(stream)?;
-        Ok(Self { socket, buffer: Vec::new(), unread: 0..0, read_size: READ_SIZE_MIN, timeout })
+        Ok(Self {
+            socket,
+            tls: None,
+            buffer: Vec::new(),
+            unread: 0..0,
+            read_size: READ_SIZE_MIN,
+            timeout,
+        })
+    }
+
+    /// Makes the TLS handshake, in the role of `connection`. What is buffered counts as its start.
+    ///
+    /// Here and later, a failure of TLS itself is an [`io::Error`] around a [`rustls::Error`].
+    pub async fn start_tls(&mut self, connection: impl Into<rustls::Connection>) -> io::Result<()> {
+        let received = self.buffered().to_vec();
+        self.consume(received.len());
+        let tls = Tls::handshake(connection.into(), received, &self.socket, self.timeout).await?;
+        self.tls = Some(Box::new(tls));
+        Ok(())
+    }
+
+    /// The peer's own certificate, if it has shown one in a TLS handshake.
+    pub fn peer_certificate(&self) -> Option<&CertificateDer<'static>> {
+        self.tls.as_ref()?.connection.peer_certificates()?.first()
     }
 
     /// Sets how long each later wait may last.
@@ -96,7 +121,9 @@ impl Stream {
 
     /// Whether the peer has sent something, or closed the connection. It does not wait.
     pub fn has_input(&self) -> bool {
-        !self.unread.is_empty() || self.closer().is_ready(rustix::event::PollFlags::IN)
+        !self.unread.is_empty()
+            || self.tls.as_ref().is_some_and(|tls| tls.has_input())
+            || self.closer().is_ready(rustix::event::PollFlags::IN)
     }
 
     /// Drops the first `len` buffered bytes.
@@ -137,11 +164,14 @@ impl Stream {
             if unread.start != start {
                 buffer.copy_within(unread, start);
             }
+            let (range, timeout) = (start + kept..start + wanted, self.timeout);
             let received;
-            (received, self.buffer) = self
-                .socket
-                .receive(buffer, start + kept..start + wanted, whole, self.timeout)
-                .await;
+            (received, self.buffer) = match &mut self.tls {
+                Some(tls) => {
+                    (tls.receive(&self.socket, &mut buffer[range], whole, timeout).await, buffer)
+                }
+                None => self.socket.receive(buffer, range, whole, timeout).await,
+            };
             self.unread = start..start + kept + received?;
             if !whole && self.unread.len() == wanted {
                 self.read_size = READ_SIZE_MAX.min(self.read_size * 2);
@@ -171,19 +201,9 @@ impl Stream {
 
     /// Sends all of `parts`, without joining them first.
     pub async fn send(&mut self, parts: Vec<Bytes>) -> io::Result<()> {
-        let mut parts = VecDeque::from(parts);
-        parts.retain(|part| !part.is_empty());
-        while !parts.is_empty() {
-            let sent;
-            (sent, parts) = self.socket.send(parts, self.timeout).await;
-            let mut sent = sent?;
-            while let Some(part) = parts.pop_front_if(|part| part.len() <= sent) {
-                sent -= part.len();
-            }
-            if let Some(part) = parts.front_mut() {
-                part.advance(sent);
-            }
+        match &mut self.tls {
+            Some(tls) => tls.send(&self.socket, parts.into(), self.timeout).await,
+            None => self.socket.send_all(parts.into(), self.timeout).await,
         }
-        Ok(())
     }
 }

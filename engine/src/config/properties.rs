@@ -1,13 +1,15 @@
 //! Keys and values as the user wrote them, and the reader that turns them into settings.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::security::{SettingError, is_secret_key};
 
 /// Why settings cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -32,17 +34,36 @@ pub enum ConfigError {
 }
 
 /// Keys and their values, without the spaces around them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Properties(BTreeMap<String, String>);
+
+impl fmt::Debug for Properties {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = |(key, value)| (key, if is_secret_key(key) { "[hidden]" } else { value });
+        f.debug_map().entries(self.iter().map(shown)).finish()
+    }
+}
+
+impl From<SettingError> for ConfigError {
+    fn from(SettingError { key, problem }: SettingError) -> Self {
+        Self::Value { key, problem }
+    }
+}
 
 impl Properties {
     /// Reads a Java `.properties` file.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         let failed =
             |cause: &dyn Display| ConfigError::File { path: path.into(), cause: cause.to_string() };
-        let file = std::fs::File::open(path).map_err(|error| failed(&error))?;
-        let entries =
-            java_properties::read(std::io::BufReader::new(file)).map_err(|error| failed(&error))?;
+        let contents = std::fs::read(path).map_err(|error| failed(&error))?;
+        Self::parse(&contents).map_err(|cause| failed(&cause))
+    }
+
+    /// Reads the contents of such a file. An error never quotes them.
+    pub(crate) fn parse(contents: &[u8]) -> Result<Self, String> {
+        let entries = java_properties::read(contents).map_err(|error| {
+            format!("line {} has a malformed \\u escape", error.line_number().unwrap_or(1))
+        })?;
         Ok(entries.into_iter().collect())
     }
 
@@ -53,7 +74,12 @@ impl Properties {
 
     /// The value of `key`. An empty one counts as none.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
+        self.raw(key).filter(|value| !value.is_empty())
+    }
+
+    /// The value of `key`, even if it is empty.
+    pub fn raw(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str)
     }
 
     /// The entries, sorted by key.

@@ -1,0 +1,35 @@
+//! Secrets, key stores, TLS settings and SCRAM: what clients and listeners share. No sockets.
+
+pub mod certificate;
+mod inputs;
+mod jks;
+mod pem;
+pub mod scram;
+mod secret;
+mod store;
+mod tls;
+mod verifier;
+
+pub use inputs::{Inputs, Reference, Reloading};
+pub use secret::{Secret, is_secret_key};
+pub use tls::{ClientAuth, TlsSettings, crypto_provider};
+
+/// Why a key's value cannot be used. It never quotes a secret.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{key}: {problem}")]
+pub struct SettingError {
+    /// The key.
+    pub key: &'static str,
+    /// What is wrong, and what would be right.
+    pub problem: String,
+}
+
+impl SettingError {
+    /// An error about `key`.
+    pub fn new(key: &'static str, problem: impl ToString) -> Self {
+        Self { key, problem: problem.to_string() }
+    }
+}
+
+#[cfg(test)]
+mod tests;
