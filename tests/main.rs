@@ -1,5 +1,6 @@
 //! The `kmirror` binary against stock Kafka and stock clients. See docs/testing.md.
 
+mod acls;
 mod bad_sources;
 mod checks;
 mod commands;
@@ -11,12 +12,16 @@ mod failover;
 mod failures;
 mod fidelity;
 mod fixtures;
+mod guarded;
 mod interruptions;
 mod leaders;
+mod limits;
 mod log_start;
+mod logins;
 mod mirrors;
 mod old_sources;
 mod pace;
+mod probes;
 mod promote;
 mod quotas;
 mod refusals;

@@ -43,6 +43,9 @@ pub enum Command {
     List(Target),
     /// Show how far each partition is, and what holds it up
     Describe(Describe),
+    /// Manage who can log in with a password; it works on the data directory, running or not
+    #[command(subcommand)]
+    User(User),
     /// Print segment and index files as kafka-dump-log does
     DumpLog(DumpLog),
 }
@@ -59,18 +62,54 @@ pub struct Run {
     /// Settings for the source; a Java client's file will do
     #[arg(long, value_name = "FILE")]
     pub mirror_config: Option<PathBuf>,
-    /// The node's settings, as a .properties file
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// Where the copy is kept [default: ./kmirror-data]
-    #[arg(long, value_name = "DIR")]
-    pub data_dir: Option<String>,
+    #[command(flatten)]
+    pub home: Home,
     /// Where clients connect [default: 127.0.0.1:9192]
     #[arg(long, value_name = "HOST:PORT")]
     pub listen: Option<String>,
     /// Set one of the node's keys; may be repeated
     #[arg(long = "override", value_name = "KEY=VALUE", value_parser = key_value)]
     pub overrides: Vec<(String, String)>,
+}
+
+// Which node a command on its own machine means.
+#[derive(Args)]
+pub struct Home {
+    /// The node's settings, as a .properties file
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where the copy is kept [default: ./kmirror-data]
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum User {
+    /// Add a user, or set a new password
+    Add {
+        /// The name; ACLs spell it User:NAME
+        name: String,
+        /// A file that holds the password [default: standard input]
+        #[arg(long, value_name = "FILE")]
+        password_file: Option<PathBuf>,
+        #[command(flatten)]
+        home: Home,
+    },
+    /// Remove a user
+    Remove {
+        /// The name
+        name: String,
+        #[command(flatten)]
+        home: Home,
+    },
+    /// List the users
+    List {
+        #[command(flatten)]
+        home: Home,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 // How to reach a node, and how to print its answer. Clap would show a doc comment here as help.

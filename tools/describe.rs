@@ -71,13 +71,17 @@ fn sync(rows: &[Description]) -> Vec<String> {
         return Vec::new();
     };
     let sync = &row.sync;
-    let [topics, configs, offsets] =
-        [sync.topics_sync_age_ms, sync.config_sync_age_ms, sync.offset_sync_age_ms]
-            .map(|age| age.map_or("unknown".into(), wording::seconds));
+    let [topics, configs, offsets, acls] = [
+        sync.topics_sync_age_ms,
+        sync.config_sync_age_ms,
+        sync.offset_sync_age_ms,
+        sync.acl_sync_age_ms,
+    ]
+    .map(|age| age.map_or("unknown".into(), wording::seconds));
     let is_news =
         |error: &&String| rows.iter().all(|row| row.error_message.as_ref() != Some(error));
     [format!(
-        "  age of the last sync: topics {topics}, settings {configs}, group offsets {offsets}"
+        "  age of the last sync: topics {topics}, settings {configs}, group offsets {offsets}, ACLs {acls}"
     )]
     .into_iter()
     .chain(
@@ -86,6 +90,7 @@ fn sync(rows: &[Description]) -> Vec<String> {
         }),
     )
     .chain(sync.sync_error.iter().filter(is_news).map(|error| format!("  error: {error}")))
+.chain(sync.acl_sync_error.iter().map(|error| format!("  error: ACLs are not synced: {error}")))
     .collect()
 }
 

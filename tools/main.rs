@@ -9,6 +9,7 @@ mod output;
 mod remote;
 mod report;
 mod run;
+mod user;
 mod wording;
 
 use std::process::ExitCode;
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
         Command::Delete(arguments) => mirrors::delete(arguments),
         Command::List(arguments) => mirrors::list(&arguments),
         Command::Describe(arguments) => describe::describe(arguments),
+        Command::User(command) => user::user(command),
         Command::DumpLog(arguments) => dump_log::dump_log(&arguments),
     };
     match outcome {

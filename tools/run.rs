@@ -6,7 +6,7 @@ use kmirror_engine::{Node, NodeConfig, Properties, Seed};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::arguments::Run;
+use crate::arguments::{Home, Run};
 
 pub fn run(arguments: Run) -> anyhow::Result<()> {
     tracing_subscriber::fmt()
@@ -19,9 +19,7 @@ pub fn run(arguments: Run) -> anyhow::Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
-    let mut properties = load(arguments.config.as_deref())?;
-    properties.extend(arguments.overrides);
-    properties.extend(arguments.data_dir.map(|directory| ("log.dirs", directory)));
+    let mut properties = node_properties(arguments.home, arguments.overrides)?;
     properties.extend(arguments.listen.map(|address| ("listeners", address)));
     let config = NodeConfig::new(&properties)?;
 
@@ -45,6 +43,14 @@ pub fn run(arguments: Run) -> anyhow::Result<()> {
         tracing::info!("stopped; every log is synced");
         Ok(())
     })
+}
+
+/// The file, then `overrides`, then `--data-dir`.
+pub fn node_properties(home: Home, overrides: Vec<(String, String)>) -> anyhow::Result<Properties> {
+    let mut properties = load(home.config.as_deref())?;
+    properties.extend(overrides);
+    properties.extend(home.data_dir.map(|directory| ("log.dirs", directory)));
+    Ok(properties)
 }
 
 fn load(path: Option<&Path>) -> anyhow::Result<Properties> {

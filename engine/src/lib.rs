@@ -19,6 +19,7 @@ mod destination;
 mod client;
 mod log;
 
+mod acl;
 mod batch;
 mod clock;
 mod config;
@@ -32,6 +33,7 @@ pub use client::{AdminClient, AdminError, Cause, ClientError};
 pub use config::{Address, ConfigError, NodeConfig, Pattern, Properties};
 pub use node::{Node, NodeError};
 pub use protocol::admin;
+pub use server::{UserError, Users};
 pub use state::{AbortedTransaction, LostRange, PartitionState, Seed, StartFrom};
 
 /// What the benchmarks measure. It is not a stable API.

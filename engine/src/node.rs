@@ -1,7 +1,7 @@
 //! Starts a node's threads, connects them, and stops them again.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
@@ -9,13 +9,13 @@ use kmirror_io::mailbox::{self, Sender};
 use kmirror_io::{Backend, Cores, Pool, spawn_shard};
 use tokio::sync::oneshot;
 
-use crate::config::{Address, ConfigError, MirrorConfig, NodeConfig};
+use crate::config::{ConfigError, MirrorConfig, NodeConfig};
 use crate::coordinator::{self, Inputs, Surroundings};
 use crate::destination::{Destination, Standalone};
 use crate::fetcher::{self, Command, Report, Throttle};
 use crate::log::{DataDirectory, DirectoryError, LogError};
 use crate::protocol::admin::Refusal;
-use crate::server::{self, Endpoint, Groups};
+use crate::server::{self, Accepted, Budget, Groups, ListenError, Listener, Service, Users};
 use crate::state::{Seed, State};
 
 const MAILBOX_CAPACITY: usize = 1024;
@@ -35,12 +35,8 @@ enum Failure {
     Log(#[from] LogError),
     #[error(transparent)]
     Seed(#[from] Refusal),
-    #[error("cannot listen on {address}: {cause}; choose another address")]
-    Listen { address: Address, cause: io::Error },
-    #[error(
-        "{0} is not a loopback address, and anyone who reached it could read every topic; listen on 127.0.0.1"
-    )]
-    Exposed(Address),
+    #[error(transparent)]
+    Listen(#[from] ListenError),
     #[error("cannot start the node's threads: {0}")]
     Threads(io::Error),
     #[error("the coordinator's thread has panicked")]
@@ -66,22 +62,22 @@ impl Node {
         let seed = seed.map(check_seed).transpose()?;
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let backend = choose_backend(config.backend)?;
-        let address = resolve_listener(&config.listener)?;
+        let checked = server::check(&config)?;
         let directory = DataDirectory::open(&config.directory, config.segment_bytes)?;
-        let listen_failed = |cause| Failure::Listen { address: config.listener.clone(), cause };
-        let listener = kmirror_io::listen(address).map_err(listen_failed)?;
-        let address = listener.local_addr().map_err(listen_failed)?;
+        let listeners = checked.into_iter().map(Listener::bind).collect::<Result<Vec<_>, _>>()?;
+        let address = listeners[0].0.address;
         let pool = Pool::new().map_err(Failure::Threads)?;
         let (standalone, state) = Standalone::open(directory, pool.clone())?;
 
         let (stop, stopped) = oneshot::channel();
         let (outcome, outcomes) = mpsc::channel();
         let groups = Groups::new(standalone.offsets(), config.initial_rebalance_delay);
+        let budget = Arc::new(Budget::new(config.client_limits));
         let parts =
-            Parts { config, backend, address, pool, standalone, groups, throttle: Arc::default() };
+            Parts { config, backend, budget, pool, standalone, groups, throttle: Arc::default() };
         let thread = spawn_shard("kmirror-coord".into(), None, Backend::Epoll, async move || {
             let ended =
-                parts.run(listener, state, seed, || _ = outcome.send(Ok(())), stopped).await;
+                parts.run(listeners, state, seed, || _ = outcome.send(Ok(())), stopped).await;
             let _ = outcome.send(ended);
         });
         let node =
@@ -89,7 +85,7 @@ impl Node {
         node.outcomes.recv().unwrap_or(Err(Failure::Panicked)).map(|()| node)
     }
 
-    /// The address that the node listens on.
+    /// The address of the node's first listener.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -135,18 +131,10 @@ fn choose_backend(wanted: Option<Backend>) -> Result<Backend, Failure> {
     }
 }
 
-fn resolve_listener(listener: &Address) -> Result<SocketAddr, Failure> {
-    let resolved = (listener.host.as_str(), listener.port).to_socket_addrs();
-    let first =
-        resolved.and_then(|mut addresses| addresses.next().ok_or(io::ErrorKind::NotFound.into()));
-    let address = first.map_err(|cause| Failure::Listen { address: listener.clone(), cause })?;
-    if address.ip().is_loopback() { Ok(address) } else { Err(Failure::Exposed(listener.clone())) }
-}
-
 struct Parts {
     config: NodeConfig,
     backend: Backend,
-    address: SocketAddr,
+    budget: Arc<Budget>,
     pool: Pool,
     standalone: Standalone,
     groups: Groups,
@@ -155,7 +143,7 @@ struct Parts {
 
 struct ShardHandle {
     commands: Sender<Command>,
-    connections: Sender<TcpStream>,
+    connections: Sender<Accepted>,
     thread: JoinHandle<()>,
 }
 
@@ -163,7 +151,7 @@ impl Parts {
     /// The life of the coordinator's thread.
     async fn run(
         self,
-        listener: TcpListener,
+        listeners: Vec<(Listener, TcpListener)>,
         state: State,
         seed: Option<Seed>,
         started: impl FnOnce(),
@@ -171,7 +159,6 @@ impl Parts {
     ) -> Result<(), Failure> {
         let mut shards = Vec::new();
         let served = async {
-            let listener = tokio::net::TcpListener::from_std(listener).map_err(Failure::Threads)?;
             let inputs = self.start_shards(&mut shards).map_err(Failure::Threads)?;
             let commands = shards.iter().map(|shard| shard.commands.clone()).collect();
             let around = Surroundings {
@@ -182,16 +169,21 @@ impl Parts {
             };
             let coordinator =
                 coordinator::start(around, self.standalone.clone(), state, seed).await?;
-            tracing::info!(
-                "listening on {} ({} shards on {})",
-                self.address,
-                shards.len(),
-                self.backend
-            );
+            for (Listener { address, config, .. }, _) in &listeners {
+                tracing::info!(
+                    "listening on {address} ({}; {} shards on {})",
+                    config.name,
+                    shards.len(),
+                    self.backend
+                );
+            }
+            let inboxes: Vec<_> = shards.iter().map(|shard| shard.connections.clone()).collect();
+            let accepting = server::accept(listeners, &self.budget, &self.pool, &inboxes)
+                .map_err(Failure::Threads)?;
             started();
             tokio::select! {
                 () = coordinator.run(inputs, async { _ = stop.await }) => {}
-                () = server::accept(listener, shards.iter().map(|shard| shard.connections.clone()).collect()) => {}
+                _ = accepting.join_all() => {}
                 () = self.standalone.clone().keep_up(self.config.clone()) => {}
                 () = self.groups.clone().keep_time() => {}
             }
@@ -212,11 +204,12 @@ impl Parts {
     fn start_shards(&self, shards: &mut Vec<ShardHandle>) -> io::Result<Inputs> {
         let (report_sender, reports) = mailbox::bounded::<Report>(MAILBOX_CAPACITY);
         let (coordinator, requests) = mailbox::bounded(MAILBOX_CAPACITY);
-        let own_address =
-            || Address { host: self.address.ip().to_string(), port: self.address.port() };
-        let endpoint = Endpoint {
+        let service = Service {
             node_id: self.config.node_id,
-            advertised: self.config.advertised.clone().unwrap_or_else(own_address),
+            acls: self.standalone.subscribe_acls(),
+            super_users: self.config.enforces_acls().then(|| self.config.super_users.clone()),
+            users: Users::of(&self.config),
+            budget: Arc::clone(&self.budget),
             catalog: self.standalone.subscribe(),
             coordinator,
             groups: self.groups.clone(),
@@ -234,13 +227,13 @@ impl Parts {
                 pool: self.pool.clone(),
                 reports: report_sender.clone(),
             };
-            let endpoint = endpoint.clone();
+            let service = service.clone();
             let thread = spawn_shard(
                 format!("kmirror-{index}"),
                 cores.for_shard(index),
                 self.backend,
                 async move || {
-                    tokio::task::spawn_local(server::serve(endpoint, connection_inbox));
+                    tokio::task::spawn_local(server::serve(service, connection_inbox));
                     fetcher::run(shard, command_inbox).await;
                 },
             )?;

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 /// The size of a file system, in bytes.
@@ -34,9 +35,25 @@ pub fn sync_file_system(path: &Path) -> io::Result<()> {
 }
 
 /// Replaces a file durably. A crash leaves the old contents or the new.
-pub fn replace(path: &Path, mut contents: impl Read) -> io::Result<()> {
+pub fn replace(path: &Path, contents: impl Read) -> io::Result<()> {
+    replace_with_mode(path, contents, 0o666)
+}
+
+/// As [`replace`], for a file that only its owner can read, in a directory that is made likewise.
+pub fn replace_private(path: &Path, contents: &[u8]) -> io::Result<()> {
+    if let Some(directory) = path.parent().filter(|directory| !directory.exists()) {
+        let outer = std::path::absolute(directory)?.parent().unwrap_or(directory).to_owned();
+        fs::create_dir_all(&outer)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        sync(&outer)?;
+    }
+    replace_with_mode(path, contents, 0o600)
+}
+
+fn replace_with_mode(path: &Path, mut contents: impl Read, mode: u32) -> io::Result<()> {
     let temporary = path.with_added_extension("tmp");
-    let mut file = File::create(&temporary)?;
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(mode).open(&temporary)?;
     let written = io::copy(&mut contents, &mut file).and_then(|_| file.sync_data());
     // On a full disk, the part that was written would keep it full.
     written.inspect_err(|_| _ = fs::remove_file(&temporary))?;

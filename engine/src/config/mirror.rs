@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::properties::{Reader, list};
 use super::{Address, ConfigError, Pattern, Properties};
+use crate::acl::Include;
 
 const BYTES_MAX: usize = i32::MAX as usize;
 
@@ -35,6 +36,8 @@ pub struct MirrorConfig {
     groups_exclude: Option<Pattern>,
     /// Topic settings that are not copied.
     pub properties_exclude: Option<Pattern>,
+    /// The grants that are copied, if not all.
+    pub acl_include: Option<Include>,
     /// The entries that these settings came from. No secret is among them, so they can be stored.
     pub properties: Properties,
     pub warnings: Vec<String>,
@@ -73,6 +76,7 @@ impl MirrorConfig {
             backlog_lanes: read.number("mirror.num.replica.fetchers", 1..=64)?.unwrap_or(4),
             groups_include: read.parse("mirror.groups.include", str::parse)?,
             groups_exclude: read.parse("mirror.groups.exclude", str::parse)?,
+            acl_include: read.parse("mirror.acl.include", str::parse)?,
             properties_exclude: read.parse("mirror.topic.properties.exclude", str::parse)?,
             properties: read.used(),
             warnings: read.warnings(|key| {

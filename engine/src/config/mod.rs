@@ -1,6 +1,7 @@
 //! Settings, read from Java `.properties` files with Kafka's own keys, and checked once.
 
 mod address;
+mod listeners;
 mod mirror;
 mod node;
 mod pattern;
@@ -9,6 +10,7 @@ mod throttle;
 mod topic;
 
 pub use address::Address;
+pub use listeners::{ClientLimits, ListenerConfig, LoginMechanism};
 pub use mirror::MirrorConfig;
 pub use node::NodeConfig;
 pub use pattern::Pattern;

@@ -5,17 +5,21 @@ use std::time::Duration;
 
 use kmirror_io::Backend;
 
+use super::listeners::{self, ClientLimits, ListenerConfig};
 use super::properties::{Reader, list};
 use super::throttle::{THROTTLED_RATE, parse_rate};
 use super::topic::SEGMENT_BYTES_MIN;
-use super::{Address, ConfigError, Properties};
+use super::{ConfigError, Properties};
 
 /// A node's settings, checked. `docs/configuration.md` lists the keys.
 #[derive(Clone, Debug)]
 pub struct NodeConfig {
     pub(crate) directory: PathBuf,
-    pub(crate) listener: Address,
-    pub(crate) advertised: Option<Address>,
+    /// There is at least one.
+    pub(crate) listeners: Vec<ListenerConfig>,
+    pub(crate) trusts_network: bool,
+    pub(crate) super_users: Vec<String>,
+    pub(crate) client_limits: ClientLimits,
     pub(crate) node_id: i32,
     pub(crate) shards: Option<usize>,
     /// `None` tries io_uring first.
@@ -46,12 +50,15 @@ impl NodeConfig {
         read.choice("mirror.topic.num.partitions", &[("1", ())])?;
         let backends =
             [("auto", None), ("io_uring", Some(Backend::IoUring)), ("epoll", Some(Backend::Epoll))];
+        let listeners = listeners::read(&mut read, properties)?;
         Ok(Self {
             directory: read.parse("log.dirs", only)?.unwrap_or("./kmirror-data").into(),
-            listener: read
-                .parse("listeners", listener)?
-                .unwrap_or_else(|| listener(Self::DEFAULT_LISTENER).expect("it is an address")),
-            advertised: read.parse("advertised.listeners", listener)?,
+
+            trusts_network: read
+                .choice("mirror.network.trusted", &[("true", true), ("false", false)])?
+                .unwrap_or(false),
+            super_users: read.parse("super.users", super_users)?.unwrap_or_default(),
+            client_limits: ClientLimits::read(&mut read)?,
             node_id: read.number("node.id", 0..=i32::MAX)?.unwrap_or(1),
             shards: read.number("mirror.shards", 1..=1024)?,
             backend: read.choice("mirror.io.backend", &backends)?.flatten(),
@@ -74,8 +81,14 @@ impl NodeConfig {
             initial_rebalance_delay: Duration::from_millis(
                 read.number("group.initial.rebalance.delay.ms", 0..=60_000)?.unwrap_or(3000),
             ),
-            warnings: read.warnings(|_| false),
+            warnings: read.warnings(|key| listeners.iter().any(|listener| listener.knows(key))),
+            listeners,
         })
+    }
+
+    /// As soon as one listener tells its clients apart, the ACLs hold on all.
+    pub(crate) fn enforces_acls(&self) -> bool {
+        self.listeners.iter().any(ListenerConfig::identifies)
     }
 }
 
@@ -86,12 +99,13 @@ fn only(text: &str) -> Result<&str, String> {
     }
 }
 
-fn listener(text: &str) -> Result<Address, String> {
-    let entry = only(text)?;
-    match entry.split_once("://") {
-        Some((name, _)) if !name.eq_ignore_ascii_case("PLAINTEXT") => {
-            Err(format!("the listener {name:?} is not supported; use PLAINTEXT"))
-        }
-        _ => entry.parse(),
-    }
+/// A certificate's name has commas, so these are separated by semicolons.
+fn super_users(text: &str) -> Result<Vec<String>, String> {
+    let principals = text.split(';').map(str::trim).filter(|item| !item.is_empty());
+    principals
+        .map(|item| match item.starts_with("User:") {
+            true => Ok(item.into()),
+            false => Err(format!("{item:?} has no type; write User:NAME")),
+        })
+        .collect()
 }

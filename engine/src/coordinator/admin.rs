@@ -33,6 +33,9 @@ pub(super) async fn handle<D: Destination>(shared: Shared<D>, request: Request) 
         Request::Topics(changes, reply) => {
             reply.send(shared.lock().await.change_topics(changes).await)
         }
+        Request::Acls(changes, reply) => {
+            reply.send(shared.lock().await.destination.change_acls(changes).await)
+        }
         Request::ProducerId(reply) => {
             reply.send(shared.lock().await.destination.next_producer_id().await)
         }

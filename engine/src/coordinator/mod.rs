@@ -7,6 +7,7 @@
 //! Each request is a task, and holds the coordinator's lock except while it waits for a source. So a
 //! source that is gone never holds up a failover.
 
+mod acls;
 mod add;
 mod admin;
 mod cutover;

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::Coordinator;
+use super::acls::AclSync;
 use super::groups::{GroupSync, ReaderSetup, Round};
 use crate::client::{ClientError, ClientSettings, Cluster, ClusterView, backoff};
 use crate::config::{MirrorConfig, NodeConfig};
@@ -52,7 +53,8 @@ pub(super) struct Interest {
 }
 
 impl Interest {
-    /// Surveys the source. The details of topics that are mirrored already are read only if `thorough`.
+    /// Surveys the source. The details of topics that are mirrored already are read only if `thorough`,
+    /// and so are the ACLs.
     pub(super) async fn survey(
         &self,
         surveyor: &mut Surveyor,
@@ -63,7 +65,11 @@ impl Interest {
                 Ok(_) => thorough,
                 Err(_) => self.mirror.wants(topic) && !self.mirror.detached.contains(topic),
             };
-        surveyor.survey(&self.mirrored, wanted).await
+        let mut survey = surveyor.survey(&self.mirrored, wanted).await?;
+        if thorough {
+            survey.acls = Some(surveyor.acls(&survey.view).await);
+        }
+        Ok(survey)
     }
 }
 
@@ -73,6 +79,7 @@ pub(super) struct Watched {
     /// Its serial number tells this source from the one that the mirror had before.
     setup: ReaderSetup,
     pub(super) groups: GroupSync,
+    pub(super) acls: AclSync,
     /// When the topics, and all their settings, were last brought in line.
     topics_as_of: Option<Instant>,
     configs_as_of: Option<Instant>,
@@ -150,6 +157,7 @@ impl Watched {
             source,
             setup,
             groups: GroupSync::default(),
+            acls: AclSync::default(),
             topics_as_of: None,
             configs_as_of: None,
             error: None,
@@ -187,6 +195,8 @@ impl Watched {
             topics_sync_age_ms: age(self.topics_as_of),
             config_sync_age_ms: age(self.configs_as_of),
             offset_sync_age_ms: offset_age,
+            acl_sync_age_ms: age(self.acls.as_of),
+            acl_sync_error: self.acls.error(),
             sync_error: self
                 .error
                 .clone()
@@ -328,6 +338,9 @@ impl<D: Destination> Coordinator<D> {
         // cluster whose ID is not on record.
         if self.state.mirrors[mirror].source_cluster_id.as_ref() == Some(&survey.view.cluster_id) {
             watched.publish(Arc::clone(&survey.view));
+            if let Some(reading) = survey.acls {
+                watched.acls.handle_reading(mirror, survey.view.asked_at, reading);
+            }
         }
         watched.config_errors.retain(|topic, _| {
             self.state.topics.get(topic).is_some_and(|topic| !topic.mirror.removed)
@@ -346,6 +359,7 @@ impl<D: Destination> Coordinator<D> {
         } else if changed {
             self.settle().await;
         }
+        self.sync_acls(mirror).await;
         error.map_or(Ok(()), |error| Err(Refusal(error)))
     }
 }

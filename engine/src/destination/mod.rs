@@ -11,6 +11,7 @@ pub use catalog::{Catalog, Topic};
 pub use offsets::{Commit, Held, OffsetKey};
 pub use standalone::{GroupOffsets, Standalone};
 
+use crate::acl::{Acls, Claim};
 use crate::config::Properties;
 use crate::id::{Id, TopicPartition};
 use crate::log::{Log, LogError};
@@ -54,6 +55,12 @@ pub trait Destination: 'static {
 
     /// Moves the commits that are above these offsets down to them. They then count as a mirror's.
     async fn lower_offsets(&self, ends: HashMap<TopicPartition, i64>) -> Result<(), LogError>;
+
+    /// The ACLs as of now.
+    fn acls(&self) -> Arc<Acls>;
+
+    /// Makes (`true`) and gives up (`false`) claims, all or none, and writes only differences.
+    async fn change_acls(&self, changes: Vec<(Claim, bool)>) -> Result<(), LogError>;
 
     /// Waits until `logs` are as safe as this destination can make them. A log for which that fails
     /// says why in [`Log::sync_error`].

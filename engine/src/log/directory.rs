@@ -14,6 +14,8 @@ use crate::id::{Id, TopicPartition};
 
 const FORMAT_VERSION: u32 = 1;
 const IDENTITY_FILE: &str = "kmirror.json";
+/// `kmirror user add` can make it before the first start.
+pub const USERS_DIRECTORY: &str = "users";
 const LOCK_FILE: &str = ".lock";
 /// Space that is set aside, so that a failover works even if another program has filled the disk.
 const RESERVE_FILE: &str = "kmirror.reserve";
@@ -142,7 +144,9 @@ impl DataDirectory {
 fn check_unused(path: &Path) -> Result<(), DirectoryError> {
     for entry in fs::read_dir(path).context("list", path)? {
         let entry = entry.context("list", path)?.file_name().to_string_lossy().into_owned();
-        if !(entry == LOCK_FILE || entry == "lost+found" || entry.starts_with(IDENTITY_FILE)) {
+        if !([LOCK_FILE, USERS_DIRECTORY, "lost+found"].contains(&&*entry)
+            || entry.starts_with(IDENTITY_FILE))
+        {
             return Err(DirectoryError::Foreign { path: path.into(), entry });
         }
     }

@@ -42,7 +42,7 @@ pub use completeness::TombstoneRisk;
 pub use contents::Bounds;
 use contents::Contents;
 pub use cut::Loss;
-pub use directory::{DataDirectory, DirectoryError};
+pub use directory::{DataDirectory, DirectoryError, USERS_DIRECTORY};
 pub use epochs::EpochEnd;
 pub use error::LogError;
 pub use index::{Aborted, Entry, OffsetEntry, TimeEntry};

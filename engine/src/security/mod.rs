@@ -4,6 +4,7 @@ pub mod certificate;
 mod inputs;
 mod jks;
 mod pem;
+pub mod principal;
 pub mod scram;
 mod secret;
 mod store;

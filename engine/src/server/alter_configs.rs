@@ -9,6 +9,7 @@ use kafka_protocol::messages::{IncrementalAlterConfigsRequest, IncrementalAlterC
 
 use super::topics::{change, on_the_wire};
 use super::{Denial, Endpoint, TopicChange};
+use crate::acl::Operation;
 use crate::config::Edit;
 use crate::protocol::RESOURCE_TOPIC;
 
@@ -17,8 +18,16 @@ pub(super) async fn handle(
     request: IncrementalAlterConfigsRequest,
     _: i16,
 ) -> IncrementalAlterConfigsResponse {
-    let outcomes =
-        change(endpoint, request.resources.iter().map(edits), request.validate_only).await;
+    let rights = endpoint.rights();
+    let asked = request.resources.iter().map(|resource| {
+        rights.settings(
+            Operation::AlterConfigs,
+            resource.resource_type,
+            &resource.resource_name,
+        )?;
+        edits(resource)
+    });
+    let outcomes = change(endpoint, asked, request.validate_only).await;
     let responses = request.resources.iter().zip(outcomes).map(|(resource, outcome)| {
         let (error_code, error_message) = on_the_wire(&outcome);
         AlterConfigsResourceResponse::default()

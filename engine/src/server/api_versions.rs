@@ -39,6 +39,11 @@ const SERVED: &[(i16, VersionRange)] = &[
     up_to::<ListGroupsRequest>(5),
     up_to::<DescribeGroupsRequest>(6),
     up_to::<DeleteGroupsRequest>(2),
+    up_to::<DescribeAclsRequest>(3),
+    up_to::<CreateAclsRequest>(3),
+    up_to::<DeleteAclsRequest>(3),
+    up_to::<SaslHandshakeRequest>(1),
+    up_to::<SaslAuthenticateRequest>(2),
 ];
 
 fn served() -> impl Iterator<Item = (i16, VersionRange)> {

@@ -1,91 +1,65 @@
 //! One client's connection: reads its requests, and sends the responses in their order.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::rc::Rc;
-use std::time::Duration;
+use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::{Decodable, HeaderVersion, Request};
-use kmirror_io::Stream;
+use kafka_protocol::protocol::{HeaderVersion, Request};
+use kmirror_io::{Closer, Stream};
 
 use super::groups::join::Caller;
 use super::groups::{inspect, join, offsets};
+use super::limits::{Lease, PENDING_WRITES_MAX, Shape};
+use super::request::{End, Raw};
 use super::{
-    Endpoint, alter_configs, api_versions, delete_records, describe_configs, fetch,
-    find_coordinator, init_producer_id, list_offsets, metadata, offset_for_leader_epoch, produce,
-    topics,
+    Accepted, Endpoint, Service, acls, alter_configs, delete_records, describe_configs, fetch,
+    find_coordinator, init_producer_id, list_offsets, login, metadata, offset_for_leader_epoch,
+    produce, topics,
 };
-use crate::protocol::admin::{self, Json};
-use crate::protocol::encode_fetch_response;
-use crate::protocol::frame::{self, Malformed, SIZE_LEN};
+use crate::acl::Requester;
+use crate::protocol::admin::{self, Json, to_json};
+use crate::protocol::{encode_fetch_response, frame};
 
-/// The largest request. A Fetch for every partition that a node can have fits.
-const REQUEST_SIZE_MAX: usize = 8 << 20;
-/// The largest Produce request.
-const PRODUCE_SIZE_MAX: usize = 32 << 20;
-/// How many Produce requests of one connection can share a sync.
-const PENDING_WRITES_MAX: usize = 32;
-/// The API key, the version and the correlation ID.
-const REQUEST_SIZE_MIN: usize = 8;
-/// Kafka's default `connections.max.idle.ms`.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-
-/// Why a connection ends.
-enum End {
-    /// It is closed, idle or broken, which is an everyday event.
-    Gone,
-    Refused(String),
-}
-
-impl From<std::io::Error> for End {
-    fn from(_: std::io::Error) -> Self {
-        Self::Gone
-    }
-}
-
-impl From<Malformed> for End {
-    fn from(cause: Malformed) -> Self {
-        Self::Refused(format!("its request is not Kafka's protocol: {cause}"))
-    }
-}
-
-pub(super) async fn serve(endpoint: Rc<Endpoint>, socket: TcpStream) {
-    let (Ok(peer), Ok(stream)) = (socket.peer_addr(), Stream::adopt(socket, IDLE_TIMEOUT)) else {
-        return;
+pub(super) async fn serve(service: Rc<Service>, accepted: Accepted) {
+    let Accepted { socket, peer, listener, place: _place } = accepted;
+    let conversation = async {
+        let mut stream = Stream::adopt(socket, service.budget.limits.idle_max)?;
+        let principal = login::identify(&service, &listener, &mut stream).await?;
+        let is_free = service.super_users.as_ref().is_none_or(|users| users.contains(&principal));
+        let requester = (!is_free).then(|| Arc::new(Requester { principal, host: peer.ip() }));
+        let endpoint = Endpoint { service, advertised: listener.advertised(), requester };
+        let mut client =
+            Client { endpoint, stream, peer, reader: fetch::Reader::default(), writes: Vec::new() };
+        // A connection that never logs in does not pay for the room that the handlers take.
+        Box::pin(async {
+            loop {
+                client.exchange().await?
+            }
+        })
+        .await
     };
-    let mut client =
-        Client { endpoint, stream, peer, reader: fetch::Reader::default(), writes: Vec::new() };
-    let end = loop {
-        if let Err(end) = client.exchange().await {
-            break end;
-        }
-    };
-    if let End::Refused(reason) = end {
+    if let Err::<(), _>(End::Refused(reason)) = conversation.await {
         tracing::warn!("closing the connection from {peer}: {reason}");
     }
 }
 
 struct Client {
-    endpoint: Rc<Endpoint>,
+    endpoint: Endpoint,
     stream: Stream,
     peer: SocketAddr,
     reader: fetch::Reader,
     /// Produce requests whose batches are appended, with their correlation IDs and versions.
-    writes: Vec<(i32, i16, produce::Appended)>,
+    writes: Vec<(i32, i16, Lease, produce::Appended)>,
 }
 
 impl Client {
     async fn exchange(&mut self) -> Result<(), End> {
-        let raw = read_request(&mut self.stream).await?;
-        if raw.key != ApiVersionsRequest::KEY && !api_versions::serves(raw.key, raw.version) {
-            return Err(End::Refused(format!(
-                "API {}, version {}, is not served",
-                raw.key, raw.version
-            )));
-        } else if raw.key != ProduceRequest::KEY {
+        let mut raw = Raw::read(&mut self.stream, &self.endpoint.budget, Shape::of).await?;
+        if raw.key != ProduceRequest::KEY {
             self.acknowledge_writes().await?;
-            let response = respond(self, raw).await?;
+            let response = respond(self, &mut raw).await?;
             return Ok(self.stream.send(response).await?);
         }
         let appended = produce::append(&self.endpoint, raw.decode()?, raw.version).await;
@@ -93,7 +67,7 @@ impl Client {
         let may_wait = appended.needs_sync()
             && self.writes.len() < PENDING_WRITES_MAX
             && self.stream.has_input();
-        self.writes.push((raw.correlation_id, raw.version, appended));
+        self.writes.push((raw.correlation_id, raw.version, raw.into_lease(), appended));
         if may_wait { Ok(()) } else { self.acknowledge_writes().await }
     }
 
@@ -102,7 +76,7 @@ impl Client {
         let synced =
             produce::sync(&self.endpoint.pool, writes.iter().map(|(.., appended)| appended)).await;
         let mut frames = Vec::new();
-        for (correlation_id, version, appended) in writes {
+        for (correlation_id, version, _lease, appended) in writes {
             // Closing the connection is the only way to tell a producer that wants no answer.
             let response = appended.into_response(&synced).map_err(|reason| {
                 End::Refused(format!("its write with acks=0 has failed: {reason}"))
@@ -117,81 +91,12 @@ impl Client {
     }
 }
 
-/// A request whose header has not been decoded.
-struct Raw {
-    key: i16,
-    version: i16,
-    correlation_id: i32,
-    frame: Bytes,
-}
-
-async fn read_request(stream: &mut Stream) -> Result<Raw, End> {
-    stream.fill(SIZE_LEN).await?;
-    let refusal = |start: &[u8], limit: usize| {
-        End::Refused(match frame::foreign_protocol(start) {
-            Some(protocol) => {
-                format!("it speaks {protocol}, and this is a plaintext Kafka listener")
-            }
-            None => format!(
-                "it is not Kafka's protocol, or its request is larger than {} MiB",
-                limit >> 20
-            ),
-        })
-    };
-    let size =
-        frame::size(stream.buffered(), PRODUCE_SIZE_MAX).filter(|&size| size >= REQUEST_SIZE_MIN);
-    let size = size.ok_or_else(|| refusal(stream.buffered(), PRODUCE_SIZE_MAX))?;
-    stream.fill(SIZE_LEN + REQUEST_SIZE_MIN).await?;
-    if size > REQUEST_SIZE_MAX
-        && !stream.buffered()[SIZE_LEN..].starts_with(&ProduceRequest::KEY.to_be_bytes())
-    {
-        return Err(refusal(stream.buffered(), REQUEST_SIZE_MAX));
-    }
-    stream.consume(SIZE_LEN);
-    let frame = stream.read_bytes(size).await?;
-    let mut fields = &frame[..];
-    Ok(Raw {
-        key: fields.get_i16(),
-        version: fields.get_i16(),
-        correlation_id: fields.get_i32(),
-        frame,
-    })
-}
-
-impl Raw {
-    /// The header and the body.
-    fn split(&self, header_version: i16) -> Result<(RequestHeader, Bytes), Malformed> {
-        let mut frame = self.frame.clone();
-        Ok((
-            RequestHeader::decode(&mut frame, header_version).map_err(Malformed::from_cause)?,
-            frame,
-        ))
-    }
-
-    fn decode<R: Request>(&self) -> Result<R, Malformed> {
-        R::decode(&mut self.split(R::header_version(self.version))?.1, self.version)
-            .map_err(Malformed::from_cause)
-    }
-
-    async fn answer<R: Request>(
-        &self,
-        endpoint: &Endpoint,
-        handle: impl AsyncFnOnce(&Endpoint, R, i16) -> R::Response,
-    ) -> Result<Vec<Bytes>, End> {
-        let response = handle(endpoint, self.decode()?, self.version).await;
-        Ok(vec![frame::response(self.correlation_id, &response, self.version)?])
-    }
-}
-
-async fn respond(connection: &mut Client, raw: Raw) -> Result<Vec<Bytes>, End> {
+async fn respond(connection: &mut Client, raw: &mut Raw) -> Result<Vec<Bytes>, End> {
     let (endpoint, client, reader) =
-        (&*connection.endpoint, &connection.stream.closer(), &mut connection.reader);
-    let Raw { key, version, correlation_id, .. } = raw;
+        (&connection.endpoint, &connection.stream.closer(), &mut connection.reader);
+    let Raw { key, version, correlation_id, .. } = *raw;
     match key {
-        ApiVersionsRequest::KEY => {
-            let (response, version) = api_versions::handle(version);
-            Ok(vec![frame::response(correlation_id, &response, version)?])
-        }
+        ApiVersionsRequest::KEY => raw.answer_versions(),
         FetchRequest::KEY => {
             let response = reader.fetch(endpoint, client, raw.decode()?, version).await;
             Ok(encode_fetch_response(correlation_id, &response, version))
@@ -232,19 +137,28 @@ async fn respond(connection: &mut Client, raw: Raw) -> Result<Vec<Bytes>, End> {
         ListGroupsRequest::KEY => raw.answer(endpoint, inspect::list).await,
         DescribeGroupsRequest::KEY => raw.answer(endpoint, inspect::describe).await,
         DeleteGroupsRequest::KEY => raw.answer(endpoint, inspect::delete).await,
-        _ => {
-            assert!(admin::KEYS.contains(&key), "every API that is served has its arm");
-            let body = raw.split(1)?.1;
-            // A promotion is called off when its caller hangs up.
-            let answer = tokio::select! {
-                answer = endpoint.coordinator.ask(|reply| super::Request::Admin { key, body, reply }) => answer.ok(),
-                () = client.closed() => None,
-            };
-            Ok(vec![frame::response(
-                correlation_id,
-                &Json::<()>::from(answer.ok_or(End::Gone)?),
-                version,
-            )?])
-        }
+        DescribeAclsRequest::KEY => raw.answer(endpoint, acls::describe).await,
+        CreateAclsRequest::KEY => raw.answer(endpoint, acls::create).await,
+        DeleteAclsRequest::KEY => raw.answer(endpoint, acls::delete).await,
+        SaslHandshakeRequest::KEY | SaslAuthenticateRequest::KEY => login::out_of_turn(raw),
+        _ => call_admin(endpoint, client, raw).await,
     }
+}
+
+async fn call_admin(
+    endpoint: &Endpoint,
+    client: &Closer,
+    raw: &mut Raw,
+) -> Result<Vec<Bytes>, End> {
+    let (key, body) = (raw.key, raw.split(1)?.1);
+    assert!(admin::KEYS.contains(&key), "every API that is served has its arm");
+    let answer = match endpoint.rights().admin_call(key, &body) {
+        Err(refusal) => Some(to_json(&Err::<(), _>(refusal))),
+        // A promotion is called off when its caller hangs up.
+        Ok(()) => tokio::select! {
+            answer = endpoint.coordinator.ask(|reply| super::Request::Admin { key, body, reply }) => answer.ok(),
+            () = client.closed() => None,
+        },
+    };
+    raw.reply(&Json::<()>::from(answer.ok_or(End::Gone)?))
 }

@@ -9,6 +9,7 @@ use kafka_protocol::messages::delete_records_response::{
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
 use super::{Endpoint, find_log};
+use crate::acl::Operation;
 use crate::destination::Topic;
 use crate::log::Thoroughness;
 use crate::protocol::LATEST;
@@ -18,12 +19,14 @@ pub(super) async fn handle(
     request: DeleteRecordsRequest,
     _: i16,
 ) -> DeleteRecordsResponse {
-    let catalog = endpoint.catalog();
+    let (catalog, rights) = (endpoint.catalog(), endpoint.rights());
     let work = move || {
         let topics = request.topics.into_iter().map(|asked| {
+            let allowed = rights.topic(Operation::Delete, &asked.name).map_err(ResponseError::from);
             let partitions = asked.partitions.iter().map(|partition| {
-                let deleted =
-                    delete(catalog.topic(&asked.name), partition.partition_index, partition.offset);
+                let deleted = allowed.and_then(|()| {
+                    delete(catalog.topic(&asked.name), partition.partition_index, partition.offset)
+                });
                 DeleteRecordsPartitionResult::default()
                     .with_partition_index(partition.partition_index)
                     .with_low_watermark(deleted.unwrap_or(-1))

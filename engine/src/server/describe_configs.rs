@@ -8,6 +8,7 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
 use super::Endpoint;
+use crate::acl::Operation;
 use crate::config::{Kind, TOPIC_KEYS, TopicConfig};
 use crate::destination::TopicSpec;
 use crate::protocol::{CONFIG_SOURCE_TOPIC, RESOURCE_TOPIC, string};
@@ -20,12 +21,19 @@ pub(super) async fn handle(
     request: DescribeConfigsRequest,
     _: i16,
 ) -> DescribeConfigsResponse {
-    let catalog = endpoint.catalog();
+    let (catalog, rights) = (endpoint.catalog(), endpoint.rights());
     let mut seen = std::collections::HashSet::new();
     let describe = |asked: DescribeConfigsResource| {
         let result = DescribeConfigsResult::default()
             .with_resource_type(asked.resource_type)
             .with_error_message(None);
+        if let Err(forbidden) =
+            rights.settings(Operation::DescribeConfigs, asked.resource_type, &asked.resource_name)
+        {
+            return result
+                .with_error_code(forbidden.code())
+                .with_resource_name(asked.resource_name);
+        }
         let keys = asked.configuration_keys.unwrap_or_default();
         let result = match catalog.topic(&asked.resource_name) {
             _ if asked.resource_type != RESOURCE_TOPIC => result,

@@ -16,7 +16,9 @@ use kmirror_io::Closer;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::rights::Rights;
 use super::{Endpoint, find_log};
+use crate::acl::Operation;
 use crate::destination::{Catalog, Topic};
 use crate::id::Id;
 use crate::log::{Bounds, Cursor, Pace, ReadError, ReadRequest};
@@ -43,6 +45,7 @@ struct Pass {
     urgent: bool,
 }
 
+#[derive(Clone, Copy)]
 enum Miss {
     Cold,
     Code(ResponseError),
@@ -65,8 +68,8 @@ impl Reader {
             Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64);
         let request = Arc::new(request);
         loop {
-            let catalog = endpoint.catalog();
-            let pass = match self.pass(&catalog, &request, version, Pace::Instant) {
+            let (catalog, rights) = (endpoint.catalog(), endpoint.rights());
+            let pass = match self.pass(&catalog, &rights, &request, version, Pace::Instant) {
                 Some(pass) => pass,
                 None => {
                     let (mut reader, request) = (std::mem::take(self), Arc::clone(&request));
@@ -74,7 +77,10 @@ impl Reader {
                     (pass, *self) = endpoint
                         .pool
                         .run(move || {
-                            (reader.pass(&catalog, &request, version, Pace::Patient), reader)
+                            (
+                                reader.pass(&catalog, &rights, &request, version, Pace::Patient),
+                                reader,
+                            )
                         })
                         .await;
                     pass.expect("a patient read is never cold")
@@ -100,6 +106,7 @@ impl Reader {
     fn pass(
         &mut self,
         catalog: &Catalog,
+        rights: &Rights,
         request: &FetchRequest,
         version: i16,
         pace: Pace,
@@ -112,6 +119,8 @@ impl Reader {
             } else {
                 catalog.topic(&asked.topic)
             };
+            let name = topic.map_or(asked.topic.as_str(), |topic| &topic.name);
+            let allowed = rights.topic(Operation::Read, name).map_err(|no| Miss::Code(no.into()));
             let mut partitions = Vec::with_capacity(asked.partitions.len());
             for asked in &asked.partitions {
                 let read = ReadRequest {
@@ -122,17 +131,18 @@ impl Reader {
                     committed: request.isolation_level == 1,
                 };
                 let must_watch = (pass.bytes as i64) < request.min_bytes.into();
-                let data = match self.read(topic, asked, read, must_watch, pace) {
-                    Ok((data, has_more)) => {
-                        pass.urgent |= has_more;
-                        data
-                    }
-                    Err(Miss::Cold) => return None,
-                    Err(Miss::Code(_)) if topic.is_none() && version >= FETCH_TOPIC_IDS => {
-                        refusal(ResponseError::UnknownTopicId)
-                    }
-                    Err(Miss::Code(error)) => refusal(error),
-                };
+                let data =
+                    match allowed.and_then(|()| self.read(topic, asked, read, must_watch, pace)) {
+                        Ok((data, has_more)) => {
+                            pass.urgent |= has_more;
+                            data
+                        }
+                        Err(Miss::Cold) => return None,
+                        Err(Miss::Code(_)) if topic.is_none() && version >= FETCH_TOPIC_IDS => {
+                            refusal(ResponseError::UnknownTopicId)
+                        }
+                        Err(Miss::Code(error)) => refusal(error),
+                    };
                 pass.bytes += data.records.as_ref().map_or(0, |records| records.len());
                 pass.urgent |= data.error_code != 0 || data.diverging_epoch.end_offset >= 0;
                 partitions.push(data.with_partition_index(asked.partition));

@@ -7,7 +7,9 @@ use kafka_protocol::messages::list_offsets_response::{
 };
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
+use super::rights::Rights;
 use super::{Endpoint, find_log};
+use crate::acl::Operation;
 use crate::destination::Catalog;
 use crate::log::{Found, Log, LogError};
 use crate::protocol::{EARLIEST, LATEST};
@@ -21,25 +23,37 @@ pub(super) async fn handle(
     request: ListOffsetsRequest,
     version: i16,
 ) -> ListOffsetsResponse {
-    let catalog = endpoint.catalog();
+    let (catalog, rights) = (endpoint.catalog(), endpoint.rights());
     let searches = request
         .topics
         .iter()
         .flat_map(|topic| &topic.partitions)
         .any(|asked| asked.timestamp >= 0 || asked.timestamp == MAX_TIMESTAMP);
-    let work = move || answer(&catalog, request, version);
+    let work = move || answer(&catalog, &rights, request, version);
     // A search reads the disk and decompresses.
-    if searches { endpoint.pool.run(work).await } else { work() }
+    if searches {
+        let _turn = endpoint.budget.searches.acquire().await;
+        endpoint.pool.run(work).await
+    } else {
+        work()
+    }
 }
 
-fn answer(catalog: &Catalog, request: ListOffsetsRequest, version: i16) -> ListOffsetsResponse {
+fn answer(
+    catalog: &Catalog,
+    rights: &Rights,
+    request: ListOffsetsRequest,
+    version: i16,
+) -> ListOffsetsResponse {
     let committed = request.isolation_level == 1;
     let answer_topic = |asked: ListOffsetsTopic| {
         let topic = catalog.topic(&asked.name);
+        let allowed = rights.topic(Operation::Describe, &asked.name).map_err(ResponseError::from);
         let answer_partition = |asked: &ListOffsetsPartition| {
             let answer =
                 ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
-            let found = find_log(topic, asked.partition_index, asked.current_leader_epoch)
+            let found = allowed
+                .and_then(|()| find_log(topic, asked.partition_index, asked.current_leader_epoch))
                 .and_then(|log| {
                     find(log, asked.timestamp, committed).map_err(|error| {
                         tracing::error!("{error}");

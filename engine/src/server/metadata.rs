@@ -13,6 +13,7 @@ use kafka_protocol::messages::{
 };
 
 use super::Endpoint;
+use crate::acl::Operation;
 use crate::destination::Topic;
 use crate::id::{Id, is_internal};
 use crate::protocol::string;
@@ -23,6 +24,8 @@ pub(super) async fn handle(
     version: i16,
 ) -> MetadataResponse {
     let (catalog, node) = (endpoint.catalog(), BrokerId(endpoint.node_id));
+    let rights = endpoint.rights();
+    let may_see = |name: &str| rights.topic(Operation::Describe, name);
     let look_up = |asked: MetadataRequestTopic| {
         let (topic, missing) = match (Id::from_wire(asked.topic_id), &asked.name) {
             (Some(id), _) => (catalog.topic_by_id(id), ResponseError::UnknownTopicId),
@@ -31,17 +34,29 @@ pub(super) async fn handle(
                 ResponseError::UnknownTopicOrPartition,
             ),
         };
-        topic.map(|topic| describe(topic, node)).unwrap_or_else(|| {
+        // The answer for a name does not tell whether a forbidden topic exists.
+        let name = topic.map(|topic| &*topic.name).or(asked
+            .name
+            .as_ref()
+            .map(|name| name.as_str())
+            .filter(|_| missing != ResponseError::UnknownTopicId));
+        let found =
+            name.map_or(Ok(()), may_see).map_err(ResponseError::from).and(topic.ok_or(missing));
+        found.map(|topic| describe(topic, node)).unwrap_or_else(|error| {
             let name = asked.name.or((version < 12).then(Default::default));
             MetadataResponseTopic::default()
                 .with_name(name)
                 .with_topic_id(asked.topic_id)
-                .with_error_code(missing.code())
+                .with_error_code(error.code())
         })
     };
     // Version 0 has no null, and asks for all topics with an empty list.
     let topics = match request.topics.filter(|topics| version > 0 || !topics.is_empty()) {
-        None => catalog.topics().map(|topic| describe(topic, node)).collect(),
+        None => catalog
+            .topics()
+            .filter(|topic| may_see(&topic.name).is_ok())
+            .map(|topic| describe(topic, node))
+            .collect(),
         Some(asked) => {
             let mut seen = HashSet::new();
             let is_new = |asked: &MetadataRequestTopic| {

@@ -1,5 +1,6 @@
 //! The node as a Kafka endpoint. Each connection lives on one shard, and each API has its file.
 
+mod acls;
 mod alter_configs;
 mod api_versions;
 mod connection;
@@ -9,30 +10,37 @@ mod fetch;
 mod find_coordinator;
 mod groups;
 mod init_producer_id;
+mod limits;
 mod list_offsets;
+mod listener;
+mod login;
 mod metadata;
 mod offset_for_leader_epoch;
 mod produce;
+mod request;
+mod rights;
 mod topics;
+mod users;
 
-use std::net::TcpStream;
+use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 pub use groups::Groups;
 use kafka_protocol::ResponseError;
 use kmirror_io::Pool;
 use kmirror_io::mailbox::{Receiver, Reply, Sender};
+pub use limits::Budget;
+pub use listener::{Accepted, ListenError, Listener, accept, check};
+use rights::Rights;
 use tokio::sync::watch;
+pub use users::{UserError, Users};
 
+use crate::acl::{Acls, Claim, Requester};
 use crate::config::{Address, Edit, Properties};
 use crate::destination::{Catalog, Topic, TopicSpec};
 use crate::log::{Log, LogError};
-
-/// After a failed accept, such as for lack of descriptors, the next waits this long.
-const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a client asks of the coordinator.
 pub enum Request {
@@ -44,6 +52,8 @@ pub enum Request {
     },
     /// The reply has an outcome for each topic, in order.
     Topics(TopicChanges, Reply<Vec<Result<TopicSpec, Denial>>>),
+    /// Claims to make (`true`) and to give up.
+    Acls(Vec<(Claim, bool)>, Reply<Result<(), LogError>>),
     ProducerId(Reply<Result<i64, LogError>>),
 }
 
@@ -83,42 +93,57 @@ pub fn storage(error: &LogError) -> Denial {
     (ResponseError::KafkaStorageError, error.to_string())
 }
 
+fn stopping() -> Denial {
+    (ResponseError::NotController, "the node is stopping".into())
+}
+
 /// What a shard needs to serve clients.
 #[derive(Clone)]
-pub struct Endpoint {
+pub struct Service {
     pub node_id: i32,
-    pub advertised: Address,
     pub catalog: watch::Receiver<Arc<Catalog>>,
+    pub acls: watch::Receiver<Arc<Acls>>,
+    /// `None` on a node without authentication, which does not enforce its ACLs.
+    pub super_users: Option<Vec<String>>,
+    pub users: Users,
+    pub budget: Arc<Budget>,
     pub coordinator: Sender<Request>,
     pub groups: Groups,
     pub pool: Pool,
+}
+
+/// The service as one client meets it.
+struct Endpoint {
+    service: Rc<Service>,
+    /// The address of the listener that it came through.
+    advertised: Address,
+    requester: Option<Arc<Requester>>,
+}
+
+impl Deref for Endpoint {
+    type Target = Service;
+
+    fn deref(&self) -> &Service {
+        &self.service
+    }
 }
 
 impl Endpoint {
     fn catalog(&self) -> Arc<Catalog> {
         Arc::clone(&self.catalog.borrow())
     }
-}
 
-/// Accepts connections for ever, and deals them out to the shards.
-pub async fn accept(listener: tokio::net::TcpListener, shards: Vec<Sender<TcpStream>>) {
-    for shard in shards.iter().cycle() {
-        match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
-            Ok(stream) => _ = shard.send(stream).await,
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
+    fn rights(&self) -> Rights {
+        Rights { acls: Arc::clone(&self.acls.borrow()), requester: self.requester.clone() }
     }
 }
 
 /// Serves the connections that this shard is dealt, for ever.
-pub async fn serve(endpoint: Endpoint, mut connections: Receiver<TcpStream>) {
-    let endpoint = Rc::new(endpoint);
+pub async fn serve(service: Service, mut connections: Receiver<Accepted>) {
+    let service = Rc::new(service);
     loop {
         tokio::task::spawn_local(connection::serve(
-            Rc::clone(&endpoint),
+            Rc::clone(&service),
             connections.receive().await,
         ));
     }

@@ -9,18 +9,16 @@ use kafka_protocol::messages::produce_response::{PartitionProduceResponse, Topic
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use kmirror_io::Pool;
 
+use super::limits::{PRODUCE_DECOMPRESSED_MAX, SHARD_DECOMPRESSED_MAX};
 use super::{Denial, Endpoint, find_log, read_only, storage};
+use crate::acl::Operation;
 use crate::batch::Header;
-use crate::batch::records::DECOMPRESSED_SIZE_MAX;
 use crate::batch::validate::{Invalid, Rules, validate};
 use crate::clock;
 use crate::destination::Topic;
 use crate::id::{Id, is_internal};
 use crate::log::{Log, LogError, Placed};
 use crate::protocol::{error_name, string};
-
-/// A batch that decompresses to more than this is checked off the shard.
-const SHARD_DECOMPRESSED_MAX: usize = 2 << 20;
 
 /// A batch that is in its log.
 struct Written {
@@ -42,7 +40,7 @@ pub(super) struct Appended {
 pub(super) struct Synced(HashMap<*const Log, LogError>);
 
 pub(super) async fn append(endpoint: &Endpoint, request: ProduceRequest, version: i16) -> Appended {
-    let catalog = endpoint.catalog();
+    let (catalog, rights) = (endpoint.catalog(), endpoint.rights());
     let mut appended =
         Appended { acks: request.acks, response: ProduceResponse::default(), outcomes: Vec::new() };
     for asked in request.topic_data {
@@ -51,8 +49,12 @@ pub(super) async fn append(endpoint: &Endpoint, request: ProduceRequest, version
         } else {
             catalog.topic(&asked.name)
         };
-        let mut answer =
-            TopicProduceResponse::default().with_name(asked.name).with_topic_id(asked.topic_id);
+        let allowed =
+            rights.topic(Operation::Write, topic.map_or(asked.name.as_str(), |topic| &topic.name));
+        // The name is copied, since a slice would keep the whole request alive until the sync.
+        let mut answer = TopicProduceResponse::default()
+            .with_name(string(&asked.name))
+            .with_topic_id(asked.topic_id);
         for data in asked.partition_data {
             answer
                 .partition_responses
@@ -61,11 +63,13 @@ pub(super) async fn append(endpoint: &Endpoint, request: ProduceRequest, version
                 _ if !(-1..=1).contains(&request.acks) => {
                     Err((ResponseError::InvalidRequiredAcks, "acks must be 0, 1 or all".into()))
                 }
-                (Some(topic), Ok(log)) => {
-                    write(&endpoint.pool, topic, log, data.records.unwrap_or_default()).await
-                }
+
                 (None, _) if version >= 13 => {
                     Err((ResponseError::UnknownTopicId, "there is no such topic".into()))
+                }
+                _ if let Err(forbidden) = allowed => Err(forbidden.into()),
+                (Some(topic), Ok(log)) => {
+                    write(endpoint, topic, log, data.records.unwrap_or_default()).await
                 }
                 (_, found) => Err((
                     found.err().unwrap_or(ResponseError::UnknownTopicOrPartition),
@@ -90,7 +94,7 @@ fn closed(topic: &Topic) -> Denial {
 }
 
 async fn write(
-    pool: &Pool,
+    endpoint: &Endpoint,
     topic: &Topic,
     log: &Arc<Log>,
     records: Bytes,
@@ -98,8 +102,8 @@ async fn write(
     if !log.is_writable() {
         return Err(closed(topic));
     }
-    let now_ms = clock::now_ms();
-    let (mut header, mut bytes) = check(pool, topic, records.into(), now_ms).await?;
+    let (pool, now_ms) = (&endpoint.pool, clock::now_ms());
+    let (mut header, mut bytes) = check(endpoint, topic, records.into(), now_ms).await?;
     let mut writer = log.writer().await;
     if !log.is_writable() {
         return Err(closed(topic));
@@ -131,7 +135,7 @@ async fn write(
 }
 
 async fn check(
-    pool: &Pool,
+    endpoint: &Endpoint,
     topic: &Topic,
     mut bytes: Vec<u8>,
     now_ms: i64,
@@ -146,8 +150,10 @@ async fn check(
     };
     let mut checked = validate(&mut bytes, rules, SHARD_DECOMPRESSED_MAX, now_ms);
     if let Err(Invalid::Compression(_)) = checked {
-        (checked, bytes) = pool
-            .run(move || (validate(&mut bytes, rules, DECOMPRESSED_SIZE_MAX, now_ms), bytes))
+        let _turn = endpoint.budget.decompressions.acquire().await;
+        (checked, bytes) = endpoint
+            .pool
+            .run(move || (validate(&mut bytes, rules, PRODUCE_DECOMPRESSED_MAX, now_ms), bytes))
             .await;
     }
     checked.map(|header| (header, bytes)).map_err(|invalid| match invalid {

@@ -18,6 +18,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::describe_configs::settings;
 use super::{Denial, Endpoint, Request, TopicChange, TopicChanges};
+use crate::acl::Operation;
 use crate::destination::TopicSpec;
 use crate::id::Id;
 use crate::protocol::string;
@@ -35,10 +36,10 @@ pub(super) async fn change(
         .ask(|reply| Request::Topics(TopicChanges { topics, validate_only }, reply))
         .await;
     let mut outcomes = outcomes.unwrap_or_default().into_iter();
-    let stopping = || Err((ResponseError::NotController, "the node is stopping".into()));
-    denials
-        .into_iter()
-        .map(move |denial| denial.and_then(|()| outcomes.next().unwrap_or_else(stopping)))
+
+    denials.into_iter().map(move |denial| {
+        denial.and_then(|()| outcomes.next().unwrap_or_else(|| Err(super::stopping())))
+    })
 }
 
 /// The error code and message of a response.
@@ -53,7 +54,9 @@ pub(super) async fn grow(
     request: CreatePartitionsRequest,
     _: i16,
 ) -> CreatePartitionsResponse {
+    let rights = endpoint.rights();
     let asked = request.topics.iter().map(|topic| {
+        rights.topic(Operation::Alter, &topic.name)?;
         match topic
             .assignments
             .iter()
@@ -85,11 +88,25 @@ pub(super) async fn create(
     request: CreateTopicsRequest,
     _: i16,
 ) -> CreateTopicsResponse {
-    let asked = request.topics.iter().map(|topic| creation(topic, endpoint.node_id));
+    let rights = endpoint.rights();
+    let asked = request.topics.iter().map(|topic| {
+        rights
+            .cluster(Operation::Create)
+            .or_else(|_| rights.topic(Operation::Create, &topic.name))?;
+        creation(topic, endpoint.node_id)
+    });
     let outcomes = change(endpoint, asked, request.validate_only).await;
     let results = request.topics.iter().zip(outcomes).map(|(topic, outcome)| {
         let result = CreatableTopicResult::default().with_name(topic.name.clone());
         match outcome {
+            Ok(spec)
+                if let Err(forbidden) = rights.topic(Operation::DescribeConfigs, &spec.name) =>
+            {
+                result
+                    .with_topic_id(spec.id.0)
+                    .with_error_message(None)
+                    .with_topic_config_error_code(forbidden.code())
+            }
             Ok(spec) => {
                 let configs = settings(&spec).map(|entry| {
                     CreatableTopicConfigs::default()
@@ -152,12 +169,26 @@ pub(super) async fn delete(
         .map(|name| DeleteTopicState::default().with_name(Some(name)));
     let (topics, catalog): (Vec<_>, _) =
         (named.chain(request.topics).collect(), endpoint.catalog());
-    let asked =
-        topics.iter().map(|topic| match (&topic.name, catalog.topic_by_id(Id(topic.topic_id))) {
-            (Some(name), _) => Ok((name.as_str().into(), TopicChange::Delete)),
-            (None, Some(found)) => Ok((Arc::clone(&found.name), TopicChange::Delete)),
-            (None, None) => Err((ResponseError::UnknownTopicId, "there is no such topic".into())),
-        });
+    let rights = endpoint.rights();
+    let asked = topics.iter().map(|topic| {
+        let missing = |code| Err((code, "there is no such topic".into()));
+        let name: Arc<str> = match (&topic.name, catalog.topic_by_id(Id(topic.topic_id))) {
+            (Some(name), _) => name.as_str().into(),
+            (None, Some(found)) => Arc::clone(&found.name),
+            (None, None) => return missing(ResponseError::UnknownTopicId),
+        };
+        match rights.cluster(Operation::Delete).or_else(|_| rights.topic(Operation::Delete, &name))
+        {
+            Ok(()) => Ok((name, TopicChange::Delete)),
+            Err(_)
+                if catalog.topic(&name).is_none()
+                    && rights.topic(Operation::Describe, &name).is_ok() =>
+            {
+                missing(ResponseError::UnknownTopicOrPartition)
+            }
+            Err(forbidden) => Err(forbidden.into()),
+        }
+    });
     let results =
         topics.iter().zip(change(endpoint, asked, false).await).map(|(topic, outcome)| {
             let result = DeletableTopicResult::default()

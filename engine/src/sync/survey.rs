@@ -10,6 +10,7 @@ use kafka_protocol::messages::DescribeConfigsRequest;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
 
+use super::acls;
 use crate::client::{Cause, ClientError, Cluster, ClusterView, Connection};
 use crate::config::{Copied, Pattern, Properties, TopicKey};
 use crate::id::TopicPartition;
@@ -36,6 +37,8 @@ pub struct Survey {
     pub details: BTreeMap<Arc<str>, Details>,
     /// Mirrored topics that every broker says are gone.
     pub deleted: Vec<Arc<str>>,
+    /// `None` unless they were asked for.
+    pub acls: Option<acls::Reading>,
 }
 
 pub struct Surveyor {
@@ -74,7 +77,16 @@ impl Surveyor {
             details.extend(names.iter().cloned().zip(read.await?));
         }
         let deleted = self.confirm_deletions(&view).await;
-        Ok(Survey { view: Arc::new(view), details, deleted })
+        Ok(Survey { view: Arc::new(view), details, deleted, acls: None })
+    }
+
+    /// Reads the ACLs of the cluster that `view` is of. A failure stops nothing else.
+    pub async fn acls(&mut self, view: &ClusterView) -> acls::Reading {
+        let read = self.cluster.with_any(async |connection| {
+            connection.check_cluster(&view.cluster_id).await?;
+            acls::read(connection).await
+        });
+        read.await.map_err(|error| error.to_string())?
     }
 
     /// The offsets that a `timestamp` of ListOffsets stands for right now, in `topics` of `view`.

@@ -35,6 +35,8 @@ const DEFAULTS: [(&str, &str); 13] = [
 pub struct ClusterBuilder {
     release: Release,
     broker_count: usize,
+    /// Each has a comma before it.
+    extra_listeners: String,
     properties: Vec<(String, String)>,
     jvm_flags: Vec<String>,
     base_dir: PathBuf,
@@ -44,6 +46,12 @@ impl ClusterBuilder {
     /// How many brokers to start; one by default.
     pub fn brokers(mut self, count: usize) -> Self {
         self.broker_count = count;
+        self
+    }
+
+    /// Gives a single broker another listener, `NAME://HOST:PORT`.
+    pub fn extra_listener(mut self, entry: &str) -> Self {
+        self.extra_listeners += &format!(",{entry}");
         self
     }
 
@@ -113,6 +121,7 @@ impl Cluster {
         let builder = ClusterBuilder {
             release,
             broker_count: 1,
+            extra_listeners: String::new(),
             properties: Vec::new(),
             jvm_flags: Vec::new(),
             base_dir: env::temp_dir(),
@@ -207,7 +216,8 @@ impl Cluster {
     /// The properties that make a broker itself and a member of this cluster.
     fn identity(&self, broker: &Broker) -> Vec<(&'static str, String)> {
         let quorum = self.quorum.address();
-        let mut listeners = format!("PLAINTEXT://{}", broker.address());
+        let mut listeners =
+            format!("PLAINTEXT://{}{}", broker.address(), self.settings.extra_listeners);
         let mut properties = vec![
             ("broker.id", broker.id.to_string()),
             ("log.dirs", broker.data_dir().display().to_string()),

@@ -14,6 +14,8 @@ pub struct NodeBuilder {
     binary: PathBuf,
     base_dir: PathBuf,
     listen: Option<String>,
+    /// Each has a comma before it.
+    listeners: String,
     launcher: Vec<String>,
     arguments: Vec<String>,
     source_arguments: Vec<String>,
@@ -37,6 +39,12 @@ impl NodeBuilder {
     /// Passes `address` to `--listen` in place of a reserved port.
     pub fn listen(mut self, address: &str) -> Self {
         self.listen = Some(address.to_owned());
+        self
+    }
+
+    /// Adds a listener, `NAME://HOST:PORT`, beside the plaintext one.
+    pub fn listener(mut self, entry: &str) -> Self {
+        self.listeners += &format!(",{entry}");
         self
     }
 
@@ -105,6 +113,7 @@ impl Node {
             binary: std::path::absolute(binary).expect("a path to the binary"),
             base_dir: env::temp_dir(),
             listen: None,
+            listeners: String::new(),
             launcher: Vec::new(),
             arguments: Vec::new(),
             source_arguments: Vec::new(),
@@ -188,7 +197,8 @@ impl Node {
         let mut words = launcher.iter().map(Path::new).chain([binary.as_path()]);
         let mut command = Command::new(words.next().expect("there is at least the binary"));
         command.current_dir(self.scratch.path()).args(words);
-        command.args(["run", "--listen", self.address(), "--data-dir"]).arg(self.data_dir());
+        let listeners = format!("{}{}", self.address, self.settings.listeners);
+        command.args(["run", "--listen", &listeners, "--data-dir"]).arg(self.data_dir());
         command.args(arguments).args(source_arguments);
         command.env("KMIRROR_CRASH_FILE", self.scratch.path().join(CRASH_FILE));
         if !mirror_config.is_empty() {

@@ -36,6 +36,10 @@ pub struct Status {
     pub last_contact_age_ms: Option<u64>,
     /// After a failover, the offset that follows the last mirrored record.
     pub last_mirrored_offset: Option<i64>,
+    /// How old the copy of the source's ACLs is.
+    pub acl_sync_age_ms: Option<u64>,
+    /// Why they cannot be synced.
+    pub acl_sync_error: Option<String>,
 }
 
 /// Offsets that were never copied.

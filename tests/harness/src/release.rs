@@ -28,6 +28,8 @@ pub enum Release {
 /// A stock command-line tool.
 #[derive(Clone, Copy, Debug)]
 pub enum Tool {
+    /// `kafka-acls`.
+    Acls,
     /// `kafka-console-consumer`.
     ConsoleConsumer,
     /// `kafka-dump-log`.
@@ -42,6 +44,7 @@ impl Tool {
     /// The tool of [`Release::LATEST`], ready for its arguments and for [`run`].
     pub fn command(self) -> Command {
         let (class, flags): (_, &[_]) = match self {
+            Self::Acls => ("AclCommand", &LIGHT_JVM),
             Self::ConsoleConsumer => ("consumer.ConsoleConsumer", &LIGHT_JVM),
             Self::DumpLog => ("DumpLogSegments", &LIGHT_JVM),
             Self::GetOffsets => ("GetOffsetShell", &LIGHT_JVM),

@@ -1,5 +1,6 @@
 //! The destination that is one node and its directory.
 
+mod acls;
 mod offsets;
 mod registry;
 mod table;
@@ -9,6 +10,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use acls::AclStore;
 use kmirror_io::Pool;
 pub use offsets::GroupOffsets;
 use registry::Registry;
@@ -17,6 +19,7 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::{Catalog, Commit, Destination, Held, OffsetKey, Topic, TopicSpec};
+use crate::acl::{Acls, Claim};
 use crate::config::TopicConfig;
 use crate::id::{Id, TopicPartition};
 use crate::log::{self, DataDirectory, Log, LogError, Thoroughness};
@@ -33,6 +36,7 @@ pub struct Standalone {
     pool: Pool,
     state: Table,
     registry: Registry,
+    acls: AclStore,
     offsets: GroupOffsets,
     /// Read by each round of background work, so that closing can wait for them.
     upkeep: Arc<tokio::sync::RwLock<()>>,
@@ -65,6 +69,7 @@ impl Standalone {
             });
         }
         let standalone = Self {
+            acls: AclStore::open(&directory)?,
             directory: Arc::new(directory),
             pool,
             state: state_table,
@@ -84,6 +89,11 @@ impl Standalone {
     /// Follows the catalog from any thread.
     pub fn subscribe(&self) -> watch::Receiver<Arc<Catalog>> {
         self.catalog.subscribe()
+    }
+
+    /// Follows the ACLs from any thread.
+    pub fn subscribe_acls(&self) -> watch::Receiver<Arc<Acls>> {
+        self.acls.published.subscribe()
     }
 
     /// The group offsets, for the shards that serve them.
@@ -159,7 +169,7 @@ impl Standalone {
 
     fn logs(&self) -> Vec<Arc<Log>> {
         let mut logs = self.catalog().logs();
-        logs.push(Arc::clone(self.registry.log()));
+        logs.extend([self.registry.log(), self.acls.log()].map(Arc::clone));
         logs
     }
 }
@@ -246,6 +256,15 @@ impl Destination for Standalone {
                 .map(|&end| Some(Commit::mirrored(end, commit.metadata.clone())))
         };
         self.pool.run(move || offsets.update(|committed| committed.revise(lowered))).await
+    }
+
+    fn acls(&self) -> Arc<Acls> {
+        Arc::clone(&self.acls.published.borrow())
+    }
+
+    async fn change_acls(&self, changes: Vec<(Claim, bool)>) -> Result<(), LogError> {
+        let acls = self.acls.clone();
+        self.pool.run(move || acls.change(changes)).await
     }
 
     async fn wait_for_replicas(&self, logs: Vec<Arc<Log>>) {

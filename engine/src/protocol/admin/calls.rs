@@ -89,6 +89,10 @@ pub struct SyncStatus {
     pub sync_error: Option<String>,
     /// The partition that newer offsets have been waiting for.
     pub offsets_held_back_by: Option<String>,
+    /// The ACLs.
+    pub acl_sync_age_ms: Option<u64>,
+    /// What keeps the ACLs from being synced. It holds up nothing else.
+    pub acl_sync_error: Option<String>,
 }
 
 /// Lists the mirrors.

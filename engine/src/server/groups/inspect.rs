@@ -16,6 +16,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::code;
 use super::membership::Group;
 use super::offsets::store;
+use crate::acl::Operation;
 use crate::destination::OffsetKey;
 use crate::protocol::string;
 use crate::server::Endpoint;
@@ -36,8 +37,12 @@ pub(in crate::server) async fn list(
     let passes = |filter: &[StrBytes], value: &str| {
         filter.is_empty() || filter.iter().any(|wanted| wanted.eq_ignore_ascii_case(value))
     };
-    let wanted = all.into_iter().filter(|(_, group)| {
-        passes(&request.states_filter, group.state()) && passes(&request.types_filter, GROUP_TYPE)
+    let rights = endpoint.rights();
+    let sees_all = rights.cluster(Operation::Describe).is_ok();
+    let wanted = all.into_iter().filter(|(name, group)| {
+        (sees_all || rights.group(Operation::Describe, name).is_ok())
+            && passes(&request.states_filter, group.state())
+            && passes(&request.types_filter, GROUP_TYPE)
     });
     let listed = wanted.map(|(name, group)| {
         ListedGroup::default()
@@ -55,8 +60,12 @@ pub(in crate::server) async fn describe(
     version: i16,
 ) -> DescribeGroupsResponse {
     let (live, mut seen) = (endpoint.groups.lock(), HashSet::new());
+    let rights = endpoint.rights();
     let describe = |name: GroupId| {
         let described = match live.get(name.as_str()) {
+            _ if let Err(forbidden) = rights.group(Operation::Describe, &name) => {
+                DescribedGroup::default().with_error_code(forbidden.code())
+            }
             Some(group) => describe_group(group),
             None if endpoint.groups.offsets.lock().of(&name).is_some() => {
                 describe_group(&Group::default())
@@ -122,6 +131,9 @@ pub(in crate::server) async fn delete(
             .map(|offsets| offsets.keys().map(removal).collect());
         let is_live = endpoint.groups.lock().contains_key(&group);
         let outcome = match removals {
+            _ if let Err(forbidden) = endpoint.rights().group(Operation::Delete, &group) => {
+                Err(forbidden.into())
+            }
             _ if is_live => Err(ResponseError::NonEmptyGroup),
             None => Err(ResponseError::GroupIdNotFound),
             Some(removals) => store(endpoint, removals).await,

@@ -13,8 +13,9 @@ use kafka_protocol::messages::{
 };
 use tokio::sync::oneshot;
 
-use super::code;
 use super::membership::{Identity, Joined, Profile};
+use super::{as_member, code};
+use crate::acl::Operation;
 use crate::protocol::string;
 use crate::server::Endpoint;
 
@@ -83,16 +84,17 @@ pub(in crate::server) async fn join(
     };
     let groups = &endpoint.groups;
     if is_new && version >= 4 && profile.instance_id.is_none() {
-        return match groups
-            .with(&request.group_id, |group, now| group.promise(&member_id, &profile, now))
-            .flatten()
+        return match as_member(endpoint, &request.group_id, |group, now| {
+            group.promise(&member_id, &profile, now)
+        })
+        .flatten()
         {
             Ok(()) => refusal(ResponseError::MemberIdRequired, &member_id),
             Err(error) => refusal(error, ""),
         };
     }
     let (waiter, answer) = oneshot::channel();
-    let asked = groups.with(&request.group_id, |group, now| {
+    let asked = as_member(endpoint, &request.group_id, |group, now| {
         group.join(&member_id, is_new, profile, groups.initial_delay, now, waiter)
     });
     match outcome(asked, answer).await {
@@ -136,7 +138,7 @@ pub(in crate::server) async fn sync(
         .map(|entry| (entry.member_id.to_string(), entry.assignment.clone()))
         .collect();
     let (waiter, answer) = oneshot::channel();
-    let asked = endpoint.groups.with(&request.group_id, |group, now| {
+    let asked = as_member(endpoint, &request.group_id, |group, now| {
         group.sync(identity, request.generation_id, assignments, now, waiter)
     });
     let assignment = outcome(asked, answer).await;
@@ -156,7 +158,7 @@ pub(in crate::server) async fn heartbeat(
         member_id: &request.member_id,
         instance_id: request.group_instance_id.as_deref(),
     };
-    let heard = endpoint.groups.with(&request.group_id, |group, now| {
+    let heard = as_member(endpoint, &request.group_id, |group, now| {
         group.heartbeat(identity, request.generation_id, now)
     });
     HeartbeatResponse::default().with_error_code(code(&heard.flatten()))
@@ -169,13 +171,13 @@ pub(in crate::server) async fn leave(
 ) -> LeaveGroupResponse {
     let leave = |identity: Identity<'_>| {
         code(
-            &endpoint
-                .groups
-                .with(&request.group_id, |group, now| group.leave(identity, now))
+            &as_member(endpoint, &request.group_id, |group, now| group.leave(identity, now))
                 .flatten(),
         )
     };
-    if version < 3 {
+    if let Err(forbidden) = endpoint.rights().group(Operation::Read, &request.group_id) {
+        return LeaveGroupResponse::default().with_error_code(forbidden.code());
+    } else if version < 3 {
         return LeaveGroupResponse::default()
             .with_error_code(leave(Identity { member_id: &request.member_id, instance_id: None }));
     }

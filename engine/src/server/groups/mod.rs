@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError;
 use membership::Group;
 
+use super::Endpoint;
+use crate::acl::Operation;
 use crate::destination::GroupOffsets;
 use crate::protocol::STRING_LEN_MAX;
 
@@ -74,6 +76,16 @@ impl Groups {
             });
         }
     }
+}
+
+/// As [`Groups::with`], for a client that must be allowed to take part in the group.
+fn as_member<T>(
+    endpoint: &Endpoint,
+    name: &str,
+    work: impl FnOnce(&mut Group, Instant) -> T,
+) -> Result<T, ResponseError> {
+    endpoint.rights().group(Operation::Read, name)?;
+    endpoint.groups.with(name, work)
 }
 
 /// The code of a response.

@@ -19,12 +19,14 @@ use kafka_protocol::messages::{
     OffsetFetchRequest, OffsetFetchResponse,
 };
 
-use super::code;
 use super::membership::Identity;
+use super::{as_member, code};
+use crate::acl::Operation;
 use crate::destination::{Catalog, Commit, OffsetKey};
 use crate::id::TopicPartition;
 use crate::protocol::string;
 use crate::server::Endpoint;
+use crate::server::rights::Rights;
 
 /// Kafka's default `offset.metadata.max.bytes`.
 const METADATA_LEN_MAX: usize = 4096;
@@ -42,10 +44,12 @@ pub(super) async fn store(
 
 fn key(
     catalog: &Catalog,
+    rights: &Rights,
     group: &Arc<str>,
     topic: &str,
     partition: i32,
 ) -> Result<OffsetKey, ResponseError> {
+    rights.topic(Operation::Read, topic)?;
     let topic = catalog
         .topic(topic)
         .filter(|topic| topic.partition(partition).is_some())
@@ -62,15 +66,16 @@ pub(in crate::server) async fn commit(
     _: i16,
 ) -> OffsetCommitResponse {
     let (catalog, group) = (endpoint.catalog(), request.group_id.as_str().into());
+    let rights = endpoint.rights();
     let identity = Identity {
         member_id: &request.member_id,
         instance_id: request.group_instance_id.as_deref(),
     };
     let generation = request.generation_id_or_member_epoch;
-    let allowed = endpoint
-        .groups
-        .with(&request.group_id, |group, now| group.check_commit(identity, generation, now))
-        .flatten();
+    let allowed = as_member(endpoint, &request.group_id, |group, now| {
+        group.check_commit(identity, generation, now)
+    })
+    .flatten();
     let (mut response, mut changes) = (OffsetCommitResponse::default(), Vec::new());
     for topic in &request.topics {
         let partitions = topic.partitions.iter().map(|asked| {
@@ -82,7 +87,7 @@ pub(in crate::server) async fn commit(
             };
             let accepted = allowed
                 .and(fits)
-                .and(key(&catalog, &group, &topic.name, asked.partition_index))
+                .and(key(&catalog, &rights, &group, &topic.name, asked.partition_index))
                 .map(|key| {
                     // A consumer from the source can bring an epoch that would make the next one wait for ever.
                     let is_known = catalog
@@ -115,19 +120,29 @@ pub(in crate::server) async fn commit(
     response
 }
 
-/// A group's commits, topic by topic: those that are `asked` for, or all.
+/// A partition's commit, if it has one and the client may see it.
+type Found = (TopicPartition, Result<Option<Commit>, ResponseError>);
+
+/// A group's commits, topic by topic: those that are `asked` for, or all that the client may see.
 fn look_up<'a>(
     endpoint: &Endpoint,
     group: &str,
     asked: Option<impl Iterator<Item = (&'a str, &'a [i32])>>,
-) -> Vec<(TopicPartition, Option<Commit>)> {
+) -> Vec<Found> {
+    let rights = endpoint.rights();
+    let may_see = |partition: &TopicPartition| {
+        rights
+            .group(Operation::Describe, group)
+            .and_then(|()| rights.topic(Operation::Describe, &partition.topic))
+    };
     let committed = endpoint.groups.offsets.lock();
     let offsets = committed.of(group);
     let Some(asked) = asked else {
         return offsets
             .into_iter()
             .flatten()
-            .map(|(partition, commit)| (partition.clone(), Some(commit.clone())))
+            .filter(|(partition, _)| may_see(partition).is_ok())
+            .map(|(partition, commit)| (partition.clone(), Ok(Some(commit.clone()))))
             .collect();
     };
     let partitions = asked.flat_map(|(topic, indexes)| {
@@ -140,8 +155,10 @@ fn look_up<'a>(
     let mut seen = HashSet::new();
     let distinct = partitions.filter(|partition| seen.insert(partition.clone()));
     distinct
-        .map(|partition| (offsets.and_then(|offsets| offsets.get(&partition)).cloned(), partition))
-        .map(|(commit, partition)| (partition, commit))
+        .map(|partition| {
+            let commit = may_see(&partition).map(|()| offsets?.get(&partition).cloned());
+            (partition, commit.map_err(Into::into))
+        })
         .collect()
 }
 
@@ -151,8 +168,10 @@ macro_rules! answer {
         let asked = $asked.topics.as_ref().map(|topics| {
             topics.iter().map(|topic| (topic.name.as_str(), &topic.partition_indexes[..]))
         });
-        let partition = |(partition, commit): &(TopicPartition, Option<Commit>)| {
+        let partition = |(partition, found): &Found| {
+            let commit = found.clone().unwrap_or_default();
             <$partition>::default()
+                .with_error_code(code(found))
                 .with_partition_index(partition.partition)
                 .with_committed_offset(commit.as_ref().map_or(-1, |commit| commit.offset))
                 .with_committed_leader_epoch(
@@ -177,7 +196,13 @@ pub(in crate::server) async fn fetch(
     request: OffsetFetchRequest,
     version: i16,
 ) -> OffsetFetchResponse {
+    let rights = endpoint.rights();
+    let refusal = |group: &str| rights.group(Operation::Describe, group).err();
     if version < 8 {
+        // Version 1 has error codes only for partitions.
+        if let Some(forbidden) = refusal(&request.group_id).filter(|_| version > 1) {
+            return OffsetFetchResponse::default().with_error_code(forbidden.code());
+        }
         return OffsetFetchResponse::default().with_topics(answer!(
             endpoint,
             request,
@@ -187,11 +212,16 @@ pub(in crate::server) async fn fetch(
     }
     let mut seen = HashSet::new();
     let groups = request.groups.iter().filter(|asked| seen.insert(&asked.group_id)).map(|asked| {
-        let topics =
-            answer!(endpoint, asked, OffsetFetchResponseTopics, OffsetFetchResponsePartitions);
-        OffsetFetchResponseGroup::default()
-            .with_group_id(asked.group_id.clone())
-            .with_topics(topics)
+        let group = OffsetFetchResponseGroup::default().with_group_id(asked.group_id.clone());
+        match refusal(&asked.group_id) {
+            Some(forbidden) => group.with_error_code(forbidden.code()),
+            None => group.with_topics(answer!(
+                endpoint,
+                asked,
+                OffsetFetchResponseTopics,
+                OffsetFetchResponsePartitions
+            )),
+        }
     });
     OffsetFetchResponse::default().with_groups(groups.collect())
 }
@@ -205,7 +235,10 @@ pub(in crate::server) async fn delete(
     let (catalog, group): (_, Arc<str>) = (endpoint.catalog(), request.group_id.as_str().into());
     let refusal =
         |error: ResponseError| OffsetDeleteResponse::default().with_error_code(error.code());
-    if endpoint.groups.lock().contains_key(&group) {
+    let rights = endpoint.rights();
+    if let Err(forbidden) = rights.group(Operation::Delete, &group) {
+        return refusal(forbidden.into());
+    } else if endpoint.groups.lock().contains_key(&group) {
         return refusal(ResponseError::NonEmptyGroup);
     } else if endpoint.groups.offsets.lock().of(&group).is_none() {
         return refusal(ResponseError::GroupIdNotFound);
@@ -213,7 +246,7 @@ pub(in crate::server) async fn delete(
     let (mut response, mut removals) = (OffsetDeleteResponse::default(), Vec::new());
     for topic in request.topics {
         let partitions = topic.partitions.iter().map(|asked| {
-            let found = key(&catalog, &group, &topic.name, asked.partition_index)
+            let found = key(&catalog, &rights, &group, &topic.name, asked.partition_index)
                 .map(|key| removals.push((key, None)));
             OffsetDeleteResponsePartition::default()
                 .with_partition_index(asked.partition_index)

@@ -1,0 +1,213 @@
+//! A node's listeners, under a broker's keys, and the limits on its clients.
+
+use std::time::Duration;
+
+use super::properties::{Reader, list};
+use super::{Address, ConfigError, NodeConfig, Properties};
+use crate::security::principal::MappingRules;
+use crate::security::scram::Hash;
+use crate::security::{ClientAuth, TlsSettings};
+
+const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
+const CLIENT_AUTH: &str = "ssl.client.auth";
+const MAPPING_RULES: &str = "ssl.principal.mapping.rules";
+const MECHANISMS: &str = "sasl.enabled.mechanisms";
+/// A store's contents show its type, so the last two have no effect.
+const KEYS: [&str; 5] =
+    [CLIENT_AUTH, MAPPING_RULES, MECHANISMS, "ssl.keystore.type", "ssl.truststore.type"];
+
+/// A way to log in with a password.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LoginMechanism {
+    Plain,
+    Scram(Hash),
+}
+
+impl LoginMechanism {
+    const ALL: [Self; 3] = [Self::Scram(Hash::Sha256), Self::Scram(Hash::Sha512), Self::Plain];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::Scram(hash) => hash.mechanism(),
+        }
+    }
+}
+
+/// One entry of `listeners`.
+#[derive(Clone, Debug)]
+pub struct ListenerConfig {
+    pub name: String,
+    pub address: Address,
+    pub advertised: Option<Address>,
+    pub tls: Option<TlsSettings>,
+    pub client_auth: ClientAuth,
+    pub mapping_rules: MappingRules,
+    /// Empty without SASL.
+    pub mechanisms: Vec<LoginMechanism>,
+}
+
+impl ListenerConfig {
+    /// Whether every client has to prove who it is.
+    pub fn authenticates(&self) -> bool {
+        !self.mechanisms.is_empty() || self.client_auth == ClientAuth::Required
+    }
+
+    /// Whether some can.
+    pub fn identifies(&self) -> bool {
+        self.authenticates() || self.client_auth == ClientAuth::Requested
+    }
+
+    /// Whether `key` is one of its settings, with or without its prefix.
+    pub(super) fn knows(&self, key: &str) -> bool {
+        let key = key.strip_prefix(&prefix(&self.name)).unwrap_or(key);
+        KEYS.contains(&key) || TlsSettings::KEYS.contains(&key)
+    }
+
+    fn new(
+        (name, address): (String, Address),
+        advertised: Option<Address>,
+        protocol: &str,
+        node: &Properties,
+    ) -> Result<Self, ConfigError> {
+        let (has_tls, has_sasl) = (protocol.ends_with("SSL"), protocol.starts_with("SASL"));
+        let (mut properties, prefix) = (node.clone(), prefix(&name));
+        // As on a broker, a SASL listener asks for certificates only under its own prefix.
+        properties.extend(has_sasl.then_some((CLIENT_AUTH, "none")));
+        properties.extend(
+            node.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?, value))),
+        );
+        let mut read = Reader::new(&properties);
+        let choices = [
+            ("none", ClientAuth::None),
+            ("requested", ClientAuth::Requested),
+            ("required", ClientAuth::Required),
+        ];
+        let mechanisms = match has_sasl {
+            false => Vec::new(),
+            // PLAIN shows the password to the network, so without TLS it has to be asked for.
+            true => read.parse(MECHANISMS, mechanisms)?.unwrap_or_else(|| {
+                let is_safe = |mechanism: &_| has_tls || *mechanism != LoginMechanism::Plain;
+                LoginMechanism::ALL.into_iter().filter(is_safe).collect()
+            }),
+        };
+        Ok(Self {
+            name,
+            address,
+            advertised,
+            tls: has_tls.then(|| TlsSettings::new(|key| properties.get(key))),
+            client_auth: read
+                .choice(CLIENT_AUTH, &choices)?
+                .filter(|_| has_tls)
+                .unwrap_or(ClientAuth::None),
+            mapping_rules: read.parse(MAPPING_RULES, str::parse)?.unwrap_or_default(),
+            mechanisms,
+        })
+    }
+}
+
+fn prefix(listener: &str) -> String {
+    format!("listener.name.{}.", listener.to_lowercase())
+}
+
+/// The listeners, of which there is at least one.
+pub(super) fn read(
+    read: &mut Reader<'_>,
+    properties: &Properties,
+) -> Result<Vec<ListenerConfig>, ConfigError> {
+    const ADVERTISED: &str = "advertised.listeners";
+    const MAP: &str = "listener.security.protocol.map";
+    let listed = read.parse("listeners", entries)?;
+    let listed =
+        listed.unwrap_or_else(|| entries(NodeConfig::DEFAULT_LISTENER).expect("it is one"));
+    let advertised = read.parse(ADVERTISED, entries)?.unwrap_or_default();
+    let protocols =
+        read.parse(MAP, |text| list(text).map(mapping).collect::<Result<Vec<_>, _>>())?;
+    let protocols = protocols.unwrap_or_default();
+    if let Some((name, _)) = advertised.iter().find(|(name, _)| find(&listed, name).is_none()) {
+        let problem = format!("`listeners` has none that is called {name}");
+        return Err(ConfigError::Value { key: ADVERTISED, problem });
+    }
+    let listeners = listed.into_iter().map(|entry| {
+        let protocol = find(&protocols, &entry.0).or_else(|| protocol(&entry.0));
+        let protocol = protocol.ok_or_else(|| ConfigError::Value {
+            key: MAP,
+            problem: format!(
+                "the listener {0} has no protocol; add an entry such as {0}:SASL_SSL",
+                entry.0
+            ),
+        })?;
+        let advertised = find(&advertised, &entry.0);
+        ListenerConfig::new(entry, advertised, protocol, properties)
+    });
+    listeners.collect()
+}
+
+fn find<T: Clone>(entries: &[(String, T)], wanted: &str) -> Option<T> {
+    entries.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.clone())
+}
+
+fn protocol(text: &str) -> Option<&'static str> {
+    PROTOCOLS.into_iter().find(|known| known.eq_ignore_ascii_case(text.trim()))
+}
+
+fn mapping(item: &str) -> Result<(String, &'static str), String> {
+    let pair = item.split_once(':');
+    pair.and_then(|(name, text)| Some((name.trim().to_uppercase(), protocol(text)?))).ok_or_else(
+        || format!("{item:?} is not NAME:PROTOCOL, with one of {}", PROTOCOLS.join(", ")),
+    )
+}
+
+/// Reads a list of `NAME://HOST:PORT`. No name means PLAINTEXT, and no host every interface.
+fn entries(text: &str) -> Result<Vec<(String, Address)>, String> {
+    let mut entries = Vec::new();
+    for item in list(text) {
+        let (name, address) = item.split_once("://").unwrap_or(("PLAINTEXT", item));
+        let name = name.to_uppercase();
+        if find(&entries, &name).is_some() {
+            return Err(format!("two listeners are called {name}"));
+        }
+        let address = match address.strip_prefix(':').and_then(|port| port.parse().ok()) {
+            Some(port) => Address { host: "0.0.0.0".into(), port },
+            None => address.parse()?,
+        };
+        entries.push((name, address));
+    }
+    if entries.is_empty() { Err("the list is empty".into()) } else { Ok(entries) }
+}
+
+fn mechanisms(text: &str) -> Result<Vec<LoginMechanism>, String> {
+    let known = |item: &str| {
+        LoginMechanism::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(item))
+    };
+    // With no mechanism at all, the listener would ask for no login.
+    let listed = list(text).map(known).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty());
+    listed.ok_or_else(|| {
+        format!("{text:?} is not supported; list SCRAM-SHA-256, SCRAM-SHA-512 or PLAIN")
+    })
+}
+
+/// The limits on clients that an operator can change.
+#[derive(Clone, Copy, Debug)]
+pub struct ClientLimits {
+    pub connections_max: usize,
+    /// For all requests together, as received and as decoded.
+    pub request_bytes_max: usize,
+    pub idle_max: Duration,
+    /// For the TLS handshake and the login together.
+    pub login_time_max: Duration,
+}
+
+impl ClientLimits {
+    pub(super) fn read(read: &mut Reader<'_>) -> Result<Self, ConfigError> {
+        let most = i32::MAX as usize;
+        Ok(Self {
+            connections_max: read.number("max.connections", 1..=most)?.unwrap_or(4096),
+            request_bytes_max: read
+                .number("queued.max.request.bytes", 1 << 20..=most)?
+                .unwrap_or(128 << 20),
+            idle_max: read.millis("connections.max.idle.ms", 600_000)?,
+            login_time_max: read.millis("mirror.authentication.timeout.ms", 10_000)?,
+        })
+    }
+}
