@@ -24,6 +24,16 @@ fn kcat_read(port: &Port, settings: &[String]) -> Outcome {
     kcat(port.address(), &arguments)
 }
 
+/// librdkafka's settings for TLS, with the certificate `name` if there is one.
+fn tls_settings(directory: &Path, name: Option<&str>) -> Vec<String> {
+    let directory = directory.display();
+    let mut settings =
+        vec!["security.protocol=ssl".into(), format!("ssl.ca.location={directory}/ca.pem")];
+    settings.extend(name.map(|name| format!("ssl.key.location={directory}/{name}.key")));
+    settings.extend(name.map(|name| format!("ssl.certificate.location={directory}/{name}.pem")));
+    settings
+}
+
 /// Makes `NAME.pem` and `NAME.key`, signed by `ca.pem` unless it is a CA itself.
 fn certify(directory: &Path, name: &str, subject: &str) {
     let mut command = Command::new("openssl");
@@ -144,13 +154,7 @@ fn a_certificate_names_its_principal_as_java_does_and_the_nodes_own_is_reloaded(
     };
     assert_eq!(send("zoe"), Ok(vec![0]));
     assert!(send("bob").unwrap_err().contains("AuthorizationException"));
-    let read = |name: Option<&str>| {
-        let mut settings =
-            vec!["security.protocol=ssl".into(), format!("ssl.ca.location={}", path("ca.pem"))];
-        settings.extend(name.map(|name| format!("ssl.key.location={}.key", path(name))));
-        settings.extend(name.map(|name| format!("ssl.certificate.location={}.pem", path(name))));
-        kcat_read(&port, &settings)
-    };
+    let read = |name| kcat_read(&port, &tls_settings(files.path(), name));
     assert_eq!(read(Some("zoe")).success(), "zoe\n");
     for (name, reason) in
         [(None, "peer sent no certificates"), (Some("own-ca"), "invalid peer certificate")]
@@ -164,6 +168,30 @@ fn a_certificate_names_its_principal_as_java_does_and_the_nodes_own_is_reloaded(
     let show =
         || run_briefly(Command::new("openssl").args(["s_client", "-connect", port.address()]));
     wait_until("the new certificate", || show().stdout.contains("renewed"));
+}
+
+#[test]
+fn a_requested_certificate_is_mapped_to_a_user_and_none_is_anonymous() {
+    let (files, port) = (Scratch::create(), Port::reserve());
+    for (name, subject) in [("ca", "/CN=ca"), ("node", "/CN=node"), ("ann", "/O=Shop/CN=Ann")] {
+        certify(files.path(), name, subject);
+    }
+    let path = |name: &str| files.path().join(name).display().to_string();
+    let node = blank_node()
+        .listener(&format!("SSL://{}", port.address()))
+        .set("mirror.io.backend", "epoll")
+        .set("ssl.keystore.location", &path("node.both"))
+        .set("ssl.truststore.location", &path("ca.pem"))
+        .set("ssl.client.auth", "requested")
+        .set("ssl.principal.mapping.rules", "RULE:CN=(.*),O=Shop/$1/L")
+        .set("super.users", "User:ann")
+        .start();
+    let read = |name| kcat_read(&port, &tls_settings(files.path(), name));
+    // Only a client that may see the topic learns that there is none.
+    read(Some("ann")).assert_failure(1, "Unknown topic");
+    read(None).assert_failure(1, "Topic authorization failed");
+    assert_eq!(read(Some("node")).code, Some(1));
+    wait_until("the reason", || node.log().contains("mapping.rules fits \"CN=node\""));
 }
 
 /// Sends `frames`, and returns all that is answered until the node hangs up.
