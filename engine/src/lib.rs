@@ -19,18 +19,21 @@ mod destination;
 mod client;
 mod log;
 
+mod acl;
 mod batch;
 mod clock;
 mod config;
 mod crash;
 mod id;
 mod protocol;
+pub mod security;
 mod state;
 
 pub use client::{AdminClient, AdminError, Cause, ClientError};
 pub use config::{Address, ConfigError, NodeConfig, Pattern, Properties};
 pub use node::{Node, NodeError};
 pub use protocol::admin;
+pub use server::{UserError, Users};
 pub use state::{AbortedTransaction, LostRange, PartitionState, Seed, StartFrom};
 
 /// What the benchmarks measure. It is not a stable API.

@@ -9,6 +9,7 @@ use kafka_protocol::messages::delete_records_response::{
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
 use super::{Endpoint, find_log};
+use crate::acl::Operation;
 use crate::destination::Topic;
 use crate::log::Thoroughness;
 use crate::protocol::LATEST;
@@ -20,11 +21,17 @@ pub(super) async fn handle(
 ) -> DeleteRecordsResponse {
     let (catalog, mut response) = (endpoint.catalog(), DeleteRecordsResponse::default());
     for asked in request.topics {
+        let allowed =
+            endpoint.rights().topic(Operation::Delete, &asked.name).map_err(ResponseError::from);
         let mut partitions = Vec::new();
         for partition in &asked.partitions {
             let index = partition.partition_index;
-            let deleted =
-                delete(endpoint, catalog.topic(&asked.name), index, partition.offset).await;
+            let deleted = match allowed {
+                Ok(()) => {
+                    delete(endpoint, catalog.topic(&asked.name), index, partition.offset).await
+                }
+                Err(code) => Err(code),
+            };
             partitions.push(
                 DeleteRecordsPartitionResult::default()
                     .with_partition_index(index)

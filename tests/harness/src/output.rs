@@ -46,6 +46,10 @@ pub struct Status {
     pub sync_error: Option<String>,
     /// The partition whose copy the group offsets wait for.
     pub offsets_held_back_by: Option<String>,
+    /// How old the copy of the source's ACLs is.
+    pub acl_sync_age_ms: Option<u64>,
+    /// Why they cannot be synced.
+    pub acl_sync_error: Option<String>,
 }
 
 /// Offsets that were never copied.
