@@ -74,14 +74,14 @@ fn wrong_usage_exits_with_status_two_and_names_the_option() {
 }
 
 #[test]
-fn a_command_config_must_be_plaintext() {
+fn a_command_config_is_read_and_checked() {
     let (node, _source) = node_without_source();
     let scratch = Scratch::create();
     let path = scratch.path().join("client.properties");
     let list = || node.command(&["list", "--command-config", path.to_str().unwrap()]);
     list().assert_failure(1, "cannot read");
-    fs::write(&path, "security.protocol=SASL_SSL\n").unwrap();
-    list().assert_failure(1, "\"SASL_SSL\" is not supported");
+    fs::write(&path, "security.protocol=TLS\n").unwrap();
+    list().assert_failure(1, "\"TLS\" is not supported");
     fs::write(&path, "security.protocol=plaintext\nclient.id=me\n").unwrap();
     assert!(list().success().contains("default"));
 }

@@ -20,6 +20,8 @@ pub enum Command {
     Demo,
     /// Run a node until SIGTERM or Ctrl-C
     Run(Run),
+    /// Try a mirror's settings on every source broker, and say what to fix; it needs no node
+    Check(Check),
     /// Create a mirror of a source cluster, with no topics yet
     Create(Create),
     /// Change a mirror's settings while it runs
@@ -110,6 +112,19 @@ pub enum User {
         #[arg(long)]
         json: bool,
     },
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// Settings for the source, `bootstrap.servers` at least; a Java client's file will do
+    #[arg(long, value_name = "FILE")]
+    pub mirror_config: PathBuf,
+    /// Try the rights on these topics only [default: all that the source lists]
+    #[arg(long, visible_alias = "topics", value_name = "PATTERN")]
+    pub topic: Option<Pattern>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 // How to reach a node, and how to print its answer. Clap would show a doc comment here as help.

@@ -1,6 +1,7 @@
 //! The `kmirror` command.
 
 mod arguments;
+mod check;
 mod demo;
 mod describe;
 mod dump_log;
@@ -21,6 +22,7 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Demo => demo::demo(),
         Command::Run(arguments) => run::run(arguments),
+        Command::Check(arguments) => check::check(&arguments),
         Command::Create(arguments) => mirrors::create(arguments),
         Command::Alter(arguments) => mirrors::alter(arguments),
         Command::Add(arguments) => mirrors::add(arguments),

@@ -1,23 +1,15 @@
 //! The connection from a command to a node.
 
-use anyhow::bail;
 use kmirror_engine::admin::AdminCall;
-use kmirror_engine::{AdminClient, Properties};
+use kmirror_engine::{AdminClient, ClientSecurity, Properties};
 
 use crate::arguments::Target;
 
 /// Connects, makes one call and waits for its answer.
 pub fn call<C: AdminCall>(target: &Target, call: &C) -> anyhow::Result<C::Response> {
-    if let Some(path) = &target.command_config
-        && let Some(protocol) = Properties::load(path)?.get("security.protocol")
-        && !protocol.eq_ignore_ascii_case("PLAINTEXT")
-    {
-        bail!(
-            "{}: security.protocol {protocol:?} is not supported; a node listens on PLAINTEXT only",
-            path.display()
-        );
-    }
+    let settings = target.command_config.as_deref().map(Properties::load).transpose()?;
+    let security = ClientSecurity::new(&settings.unwrap_or_default())?;
     crate::block_on(async {
-        Ok(AdminClient::connect(&target.bootstrap_server).await?.call(call).await?)
+        Ok(AdminClient::connect_with(&target.bootstrap_server, &security).await?.call(call).await?)
     })
 }

@@ -90,7 +90,7 @@ impl<'a> Backlog<'a> {
     }
 
     fn copy_to_node(&self, mirror: &Mirror) -> Result<Vec<Sample>> {
-        let mut node = mirror.start(self.kafka.source(), &self.topic);
+        let mut node = mirror.start(self.kafka, &self.topic);
         let samples = self
             .watch(node.address(), node.pid())
             .with_context(|| format!("it logged:\n{}", node.log()))?;

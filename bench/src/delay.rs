@@ -30,7 +30,7 @@ pub struct Delays {
 pub fn measure(kafka: &Kafka, mirror: Option<&Mirror>, pace: Pace) -> Result<Delays> {
     let source = kafka.source();
     let topic = Topic::create(source, "delay");
-    let node = mirror.map(|mirror| mirror.start(source, &topic));
+    let node = mirror.map(|mirror| mirror.start(kafka, &topic));
     let address = node.as_ref().map_or(source.address(), |node| node.address());
     let mut server = Wire::connect(address);
     wait_until("every partition to be served", || {

@@ -5,7 +5,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use kmirror_harness::{Broker, Cluster, Release, Scratch, run, wait_until};
+use kmirror_harness::{
+    Authority, Broker, Cluster, ClusterBuilder, NodeBuilder, Release, Scratch, run, wait_until,
+};
 
 use crate::topic::Topic;
 
@@ -28,6 +30,8 @@ const BROKER_PROPERTIES: [(&str, &str); 7] = [
     ("log.cleaner.backoff.ms", "15000"),
 ];
 
+const TLS_LISTENER: &str = "TLS";
+
 const CLIENT_SOURCES: [(&str, &str); 3] = [
     ("Delay.java", include_str!("../java/Delay.java")),
     ("JsonValues.java", include_str!("../java/JsonValues.java")),
@@ -38,10 +42,12 @@ const CLIENT_SOURCES: [(&str, &str); 3] = [
 pub struct Kafka {
     cluster: Cluster,
     classes: Scratch,
+    /// It is there if copies are made over TLS.
+    authority: Option<Authority>,
 }
 
 impl Kafka {
-    pub fn start(dir: &Path) -> Result<Self> {
+    pub fn start(dir: &Path, tls: bool) -> Result<Self> {
         let classes = Scratch::create_in(dir);
         let mut javac = Command::new("javac");
         javac.current_dir(classes.path()).args(["-proc:none", "-cp", &Release::LATEST.classpath()]);
@@ -55,7 +61,22 @@ impl Kafka {
         for (key, value) in BROKER_PROPERTIES {
             builder = builder.property(key, value);
         }
-        Ok(Self { cluster: builder.start(), classes })
+        let authority = tls.then(Authority::create);
+        if let Some(authority) = &authority {
+            builder = replicate_over_tls(builder, authority);
+        }
+        Ok(Self { cluster: builder.start(), classes, authority })
+    }
+
+    /// Has `node` mirror `topic` through the listener that the follower uses.
+    pub fn connect(&self, node: NodeBuilder, topic: &Topic) -> NodeBuilder {
+        match &self.authority {
+            None => node.mirror(self.source().address(), &topic.name),
+            Some(authority) => node
+                .mirror(self.source().listener(TLS_LISTENER), &topic.name)
+                .set_mirror("security.protocol", "SSL")
+                .set_mirror("ssl.truststore.location", &authority.path("ca.crt")),
+        }
     }
 
     pub fn source(&self) -> &Broker {
@@ -98,6 +119,17 @@ impl Kafka {
         self.cluster.client().delete_topic(&topic.name);
         wait_for_deletion(self.source(), topic);
     }
+}
+
+fn replicate_over_tls(builder: ClusterBuilder, authority: &Authority) -> ClusterBuilder {
+    authority.issue("broker", "subjectAltName=IP:127.0.0.1", 30);
+    builder
+        .listener(TLS_LISTENER, "SSL")
+        .property("inter.broker.listener.name", TLS_LISTENER)
+        .property("ssl.keystore.type", "PEM")
+        .property("ssl.keystore.location", &authority.path("broker.pem"))
+        .property("ssl.truststore.type", "PEM")
+        .property("ssl.truststore.location", &authority.path("ca.crt"))
 }
 
 /// Waits until `broker` has deleted its files of `topic`, so that the next run does not pay for it.

@@ -42,14 +42,20 @@ fn main() -> Result<()> {
     let shapes: Vec<_> =
         options.workload.iter().map(|workload| workload.shape(options.scale)).collect();
     if options.hold {
-        return hold(&Kafka::start(&dir)?, &shapes);
+        return hold(&Kafka::start(&dir, false)?, &shapes);
     }
 
     let mirrors = mirrors(&options, &dir)?;
     let (machine, runs) = (Machine::describe(&dir)?, options.runs);
-    let mut report =
-        Report { machine, kafka: Release::LATEST.version(), runs, copies: Vec::new(), delay: None };
-    let mut kafka = Kafka::start(&dir)?;
+    let mut report = Report {
+        machine,
+        kafka: Release::LATEST.version(),
+        tls: options.tls,
+        runs,
+        copies: Vec::new(),
+        delay: None,
+    };
+    let mut kafka = Kafka::start(&dir, options.tls)?;
     // Delays come first, while no idle follower is there to disturb them.
     if options.measure.contains(&Measurement::Delay) {
         let records = u64::from(options.rate) * u64::from(options.seconds);

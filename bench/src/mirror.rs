@@ -6,9 +6,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use kmirror_harness::{Broker, Node};
+use kmirror_harness::Node;
 use serde_json::Value;
 
+use crate::kafka::Kafka;
 use crate::topic::Topic;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -31,12 +32,11 @@ impl Mirror {
     }
 
     /// Starts a node with an empty directory. It begins to copy at once.
-    pub fn start(&self, source: &Broker, topic: &Topic) -> Node {
-        Node::builder(&self.binary)
+    pub fn start(&self, kafka: &Kafka, topic: &Topic) -> Node {
+        let node = Node::builder(&self.binary)
             .base_dir(&self.dir)
-            .set("mirror.io.backend", &self.backend_name())
-            .mirror(source.address(), &topic.name)
-            .start()
+            .set("mirror.io.backend", &self.backend_name());
+        kafka.connect(node, topic).start()
     }
 
     fn backend_name(&self) -> String {

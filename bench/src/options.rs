@@ -55,6 +55,9 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = 20)]
     #[arg(value_parser = value_parser!(u32).range(1..=600))]
     pub seconds: u32,
+    /// Have kmirror and the follower fetch over TLS
+    #[arg(long, conflicts_with = "hold")]
+    pub tls: bool,
     /// Print JSON, with every run, instead of tables
     #[arg(long)]
     pub json: bool,

@@ -152,6 +152,7 @@ pub struct DelayReport {
 pub struct Report {
     pub machine: Machine,
     pub kafka: &'static str,
+    pub tls: bool,
     pub runs: u32,
     pub copies: Vec<CopyReport>,
     pub delay: Option<DelayReport>,
@@ -160,7 +161,8 @@ pub struct Report {
 impl Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { machine, kafka, runs, .. } = self;
-        writeln!(out, "{machine}, Kafka {kafka}. Median (range) of {runs} run(s).")?;
+        let over = if self.tls { " over TLS" } else { "" };
+        writeln!(out, "{machine}, Kafka {kafka}{over}. Median (range) of {runs} run(s).")?;
         for CopyReport { workload, records, log_bytes, results, .. } in &self.copies {
             let gib = *log_bytes as f64 / GIB;
             writeln!(

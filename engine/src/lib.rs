@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 // Imports point down this list, and never back.
+pub mod check;
 pub mod dump;
 mod node;
 
@@ -30,7 +31,7 @@ pub mod security;
 mod state;
 
 pub use client::{AdminClient, AdminError, Cause, ClientError};
-pub use config::{Address, ConfigError, NodeConfig, Pattern, Properties};
+pub use config::{Address, ClientSecurity, ConfigError, NodeConfig, Pattern, Properties};
 pub use node::{Node, NodeError};
 pub use protocol::admin;
 pub use server::{UserError, Users};

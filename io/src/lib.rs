@@ -6,6 +6,8 @@
 #![allow(unsafe_code)]
 
 pub mod disk;
+#[cfg(feature = "gssapi")]
+pub mod kerberos;
 pub mod mailbox;
 mod mapped;
 mod pool;

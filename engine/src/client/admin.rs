@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use kafka_protocol::protocol::Request;
+use kmirror_io::Pool;
 
-use super::{ClientError, ClientSettings, Connection};
-use crate::config::Address;
+use super::{Cause, ClientError, ClientSettings, Connection, Credentials};
+use crate::config::{Address, ClientSecurity};
 use crate::protocol::admin::{AdminCall, Json, Refusal, to_json};
 use crate::protocol::frame::Malformed;
 
@@ -28,9 +29,22 @@ pub enum AdminError {
 pub struct AdminClient(Connection);
 
 impl AdminClient {
-    /// Connects to the node that listens on `address`.
+    /// Connects to the node that listens on `address`, without TLS or SASL.
     pub async fn connect(address: &Address) -> Result<Self, AdminError> {
+        Self::connect_with(address, &ClientSecurity::default()).await
+    }
+
+    /// Connects to the node that listens on `address`.
+    pub async fn connect_with(
+        address: &Address,
+        security: &ClientSecurity,
+    ) -> Result<Self, AdminError> {
+        let pool = Pool::new().map_err(|error| ClientError {
+            address: address.clone(),
+            cause: Cause::Network(error),
+        })?;
         let settings = ClientSettings {
+            credentials: Credentials::new(security, None, pool),
             client_id: "kmirror-admin".into(),
             connect_timeout: CONNECT_TIMEOUT,
             request_timeout: REQUEST_TIMEOUT,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kafka_protocol::error::ParseResponseErrorCode;
@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::{Decodable, HeaderVersion, Request, StrBytes, VersionRange};
 use kmirror_io::Stream;
 
-use super::{Cause, ClientError};
+use super::{Cause, ClientError, Credentials, tls};
 use crate::config::{Address, MirrorConfig};
 use crate::protocol::frame::{self, Malformed, SIZE_LEN};
 use crate::protocol::string;
@@ -26,8 +26,9 @@ const PIPELINED_MAX: usize = 64;
 const FIRST_CORRELATION_ID: i32 = b'\n' as i32;
 
 /// How to connect.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct ClientSettings {
+    pub credentials: Credentials,
     pub client_id: String,
     /// For each of resolving, connecting and the handshake.
     pub connect_timeout: Duration,
@@ -37,8 +38,9 @@ pub struct ClientSettings {
 
 impl ClientSettings {
     /// The settings for a mirror's source.
-    pub fn of(config: &MirrorConfig, client_id: String) -> Self {
+    pub fn of(config: &MirrorConfig, credentials: Credentials, client_id: String) -> Self {
         Self {
+            credentials,
             client_id,
             connect_timeout: config.connect_timeout,
             request_timeout: config.request_timeout,
@@ -49,7 +51,10 @@ impl ClientSettings {
 /// A connection that is ready for requests. Drop it after an error or a dropped future.
 pub struct Connection {
     stream: Stream,
-    address: Address,
+    pub(super) address: Address,
+    credentials: Credentials,
+    /// When the SASL session has to be renewed.
+    renew_at: Option<Instant>,
     client_id: StrBytes,
     versions: HashMap<i16, VersionRange>,
     correlation_id: i32,
@@ -59,15 +64,22 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects, and learns which versions the peer has.
+    /// Connects, learns which versions the peer has, and authenticates.
     pub async fn open(address: &Address, settings: &ClientSettings) -> Result<Self, ClientError> {
         let timeout = settings.connect_timeout.min(settings.request_timeout);
-        let stream = connect(address, timeout)
-            .await
-            .map_err(|cause| ClientError { address: address.clone(), cause })?;
+        let failed = |cause| ClientError { address: address.clone(), cause };
+        let loaded = settings.credentials.load().await.map_err(|error| failed(error.into()))?;
+        let mut stream = connect(address, timeout).await.map_err(failed)?;
+        if let Some(config) = &loaded.tls {
+            tls::start(&mut stream, config.clone(), &address.host, timeout)
+                .await
+                .map_err(failed)?;
+        }
         let mut connection = Self {
             stream,
             address: address.clone(),
+            credentials: settings.credentials.clone(),
+            renew_at: None,
             client_id: string(&settings.client_id),
             versions: HashMap::new(),
             correlation_id: FIRST_CORRELATION_ID - 1,
@@ -75,7 +87,7 @@ impl Connection {
             timeout,
         };
         // Every broker has version 0, so there is nothing to fall back from.
-        let answer = connection.call_at(&ApiVersionsRequest::default(), 0).await?;
+        let answer = connection.exchange(&ApiVersionsRequest::default(), 0).await?;
         if let Some(code) = answer.error_code.err() {
             return Err(connection.error(Cause::Code(code)));
         }
@@ -85,7 +97,17 @@ impl Connection {
             .map(|api| (api.api_key, VersionRange { min: api.min_version, max: api.max_version }));
         connection.versions = ranges.collect();
         connection.request_timeout = settings.request_timeout;
+        connection.renew_at = connection.log_in(&loaded, settings.credentials.pool.clone()).await?;
         Ok(connection)
+    }
+
+    /// Authenticates again if it is time. No response may be pending.
+    async fn renew_session(&mut self) -> Result<(), ClientError> {
+        if self.renew_at.is_some_and(|due| Instant::now() >= due) {
+            let loaded = self.credentials.load().await.map_err(|error| self.error(error))?;
+            self.renew_at = self.log_in(&loaded, self.credentials.pool.clone()).await?;
+        }
+        Ok(())
     }
 
     /// `cause`, as an error of this connection.
@@ -96,6 +118,12 @@ impl Connection {
     /// A failure of the stream, as an error of this connection.
     pub fn io_error(&self, error: io::Error) -> ClientError {
         match Cause::from_io(error, self.timeout) {
+            // In TLS 1.3 a client's certificate is refused only after the client's handshake.
+            Cause::Closed
+                if self.versions.is_empty() && self.stream.peer_certificate().is_some() =>
+            {
+                self.error(Cause::Tls(tls::CLIENT_CERTIFICATE.into()))
+            }
             // A listener that wants SASL answers ApiVersions, and hangs up on what comes next.
             Cause::Closed if self.correlation_id <= FIRST_CORRELATION_ID + 1 => {
                 self.error(Cause::Rejected)
@@ -137,7 +165,17 @@ impl Connection {
         request: &R,
         version: i16,
     ) -> Result<R::Response, ClientError> {
-        self.send(request, version, Duration::ZERO).await?;
+        self.renew_session().await?;
+        self.exchange(request, version).await
+    }
+
+    /// As [`Connection::call_at`], whatever the age of the session.
+    pub(super) async fn exchange<R: Request>(
+        &mut self,
+        request: &R,
+        version: i16,
+    ) -> Result<R::Response, ClientError> {
+        self.write(request, version, Duration::ZERO).await?;
         self.receive::<R>(version).await
     }
 
@@ -149,9 +187,10 @@ impl Connection {
     ) -> Result<Vec<R::Response>, ClientError> {
         let mut responses = Vec::with_capacity(requests.len());
         for window in requests.chunks(PIPELINED_MAX) {
+            self.renew_session().await?;
             let mut sent = Vec::new();
             for request in window {
-                self.send(request, version, Duration::ZERO).await?;
+                self.write(request, version, Duration::ZERO).await?;
                 sent.push(self.correlation_id);
             }
             for correlation_id in sent {
@@ -170,6 +209,16 @@ impl Connection {
 
     /// Sends a request that the peer may hold for `wait` before it owes an answer.
     pub async fn send<R: Request>(
+        &mut self,
+        request: &R,
+        version: i16,
+        wait: Duration,
+    ) -> Result<(), ClientError> {
+        self.renew_session().await?;
+        self.write(request, version, wait).await
+    }
+
+    async fn write<R: Request>(
         &mut self,
         request: &R,
         version: i16,
@@ -207,6 +256,7 @@ impl Connection {
                 self.stream.consume(SIZE_LEN);
                 Ok(size)
             }
+            (_, Some("TLS"), _) => Err(self.error(Cause::WantsTls)),
             (_, Some(protocol), _) => Err(self.error(Cause::Foreign(protocol))),
             (_, _, Err(error))
                 if start.is_empty() || self.correlation_id > FIRST_CORRELATION_ID =>

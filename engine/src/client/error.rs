@@ -8,6 +8,7 @@ use kafka_protocol::ResponseError;
 use crate::config::Address;
 use crate::protocol::error_name;
 use crate::protocol::frame::Malformed;
+use crate::security::SettingError;
 
 /// A request has failed, and its connection is of no further use.
 #[derive(Debug, thiserror::Error)]
@@ -37,14 +38,31 @@ pub enum Cause {
     Closed,
     /// The peer hung up on one of the first requests.
     #[error(
-        "the server closed the connection at once; the port may need TLS or SASL, or may not be Kafka's"
+        "the server closed the connection at once; the port may need TLS or SASL (see security.protocol), or may not be Kafka's"
     )]
     Rejected,
     /// The network failed in some other way.
     #[error("{0}")]
     Network(io::Error),
+    /// A store, a secret or a login cannot be read.
+    #[error(transparent)]
+    Setting(#[from] SettingError),
+    /// TLS has failed.
+    #[error("TLS: {0}")]
+    Tls(String),
+    /// Authentication has failed.
+    #[error("SASL {mechanism}: {problem}")]
+    Sasl {
+        /// The mechanism.
+        mechanism: &'static str,
+        /// What went wrong, and what to check.
+        problem: String,
+    },
+    /// The peer speaks TLS, and we do not.
+    #[error("the port speaks TLS; set security.protocol to SSL or SASL_SSL")]
+    WantsTls,
     /// The peer speaks a protocol that we can name.
-    #[error("the port speaks {0}, not Kafka; give the address of a plaintext Kafka listener")]
+    #[error("the port speaks {0}, not Kafka; give the address of a Kafka listener")]
     Foreign(&'static str),
     /// The peer's answer does not start like a response to our request.
     #[error("the answer is not Kafka's protocol (it starts with \"{}\"); check the address", .0.escape_ascii())]
@@ -76,6 +94,9 @@ impl Cause {
         use io::ErrorKind::{
             BrokenPipe, ConnectionRefused, ConnectionReset, TimedOut, UnexpectedEof,
         };
+        if let Some(error) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            return Self::Tls(super::tls::explain(error));
+        }
         match error.kind() {
             ConnectionRefused => Self::Refused,
             TimedOut => Self::Silent(timeout),

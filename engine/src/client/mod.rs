@@ -3,12 +3,19 @@
 mod admin;
 mod cluster;
 mod connection;
+mod credentials;
 mod error;
+#[cfg(feature = "gssapi")]
+mod kerberos;
+mod oauth;
 mod offsets;
+mod sasl;
+mod tls;
 
 pub use admin::{AdminClient, AdminError};
 pub use cluster::{Cluster, ClusterView, Leader, TopicView, explain};
 pub use connection::{ClientSettings, Connection};
+pub use credentials::Credentials;
 pub use error::{Cause, ClientError};
 pub use offsets::{Answers, by_topic};
 

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use super::properties::{Reader, list};
-use super::{Address, ConfigError, Pattern, Properties};
+use super::{Address, ClientSecurity, ConfigError, Pattern, Properties};
 use crate::acl::Include;
 
 const BYTES_MAX: usize = i32::MAX as usize;
 
 /// Keys of Kafka's Java clients that mean nothing to a mirror. One that ends in a dot is a prefix.
 const IGNORED: &str = "acks allow.auto.create.topics auto.commit.interval.ms auto.include.jmx.reporter \
-    auto.offset.reset batch.size bootstrap.controllers buffer.memory check.crcs client.dns.lookup client.id client.rack \
+    auto.offset.reset batch.size bootstrap.controllers buffer.memory check.crcs client.dns.lookup client.id \
     compression. config.providers config.providers. connections.max.idle.ms default.api.timeout.ms delivery.timeout.ms \
     enable.auto.commit enable.idempotence enable.metrics.push exclude.internal.topics fetch.min.bytes group. \
     heartbeat.interval.ms interceptor.classes key.deserializer key.serializer linger.ms max.block.ms \
@@ -23,6 +23,9 @@ const IGNORED: &str = "acks allow.auto.create.topics auto.commit.interval.ms aut
 #[derive(Clone, Debug, PartialEq)]
 pub struct MirrorConfig {
     pub bootstrap: Vec<Address>,
+    pub security: ClientSecurity,
+    /// Lets the source choose a replica nearby.
+    pub rack: Option<String>,
     pub source_cluster_id: Option<String>,
     pub read_committed: bool,
     pub request_timeout: Duration,
@@ -38,7 +41,7 @@ pub struct MirrorConfig {
     pub properties_exclude: Option<Pattern>,
     /// The grants that are copied, if not all.
     pub acl_include: Option<Include>,
-    /// The entries that these settings came from. No secret is among them, so they can be stored.
+    /// The entries that these settings came from. Secrets are sealed before they are stored.
     pub properties: Properties,
     pub warnings: Vec<String>,
 }
@@ -46,7 +49,7 @@ pub struct MirrorConfig {
 impl MirrorConfig {
     pub fn new(properties: &Properties) -> Result<Self, ConfigError> {
         let mut read = Reader::new(properties);
-        read.choice("security.protocol", &[("PLAINTEXT", ())])?;
+        let security = ClientSecurity::read(&mut read)?;
         let bootstrap = read.parse("bootstrap.servers", |text| {
             list(text).map(str::parse).collect::<Result<Vec<_>, _>>()
         })?;
@@ -56,6 +59,8 @@ impl MirrorConfig {
         };
         Ok(Self {
             bootstrap: bootstrap.filter(|addresses| !addresses.is_empty()).ok_or_else(missing)?,
+            security,
+            rack: read.parse("client.rack", |text| Ok(text.into()))?,
             source_cluster_id: read.parse("source.cluster.id", |text| Ok(text.into()))?,
             read_committed: read
                 .choice(

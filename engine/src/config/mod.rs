@@ -1,15 +1,18 @@
 //! Settings, read from Java `.properties` files with Kafka's own keys, and checked once.
 
 mod address;
+mod client;
 mod listeners;
 mod mirror;
 mod node;
 mod pattern;
 mod properties;
+mod syntax;
 mod throttle;
 mod topic;
 
 pub use address::Address;
+pub use client::{ClientSecurity, Mechanism, admit, sasl_keys, token_file};
 pub use listeners::{ClientLimits, ListenerConfig, LoginMechanism};
 pub use mirror::MirrorConfig;
 pub use node::NodeConfig;

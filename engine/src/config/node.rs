@@ -20,6 +20,7 @@ pub struct NodeConfig {
     pub(crate) trusts_network: bool,
     pub(crate) super_users: Vec<String>,
     pub(crate) client_limits: ClientLimits,
+    pub(crate) secrets_directory: Option<PathBuf>,
     pub(crate) node_id: i32,
     pub(crate) shards: Option<usize>,
     /// `None` tries io_uring first.
@@ -60,6 +61,7 @@ impl NodeConfig {
             super_users: read.parse("super.users", super_users)?.unwrap_or_default(),
             client_limits: ClientLimits::read(&mut read)?,
             node_id: read.number("node.id", 0..=i32::MAX)?.unwrap_or(1),
+            secrets_directory: read.parse("mirror.secrets.dir", |text| Ok(text.into()))?,
             shards: read.number("mirror.shards", 1..=1024)?,
             backend: read.choice("mirror.io.backend", &backends)?.flatten(),
             metadata_refresh: read.millis("mirror.metadata.refresh.interval.ms", 30_000)?,

@@ -20,6 +20,11 @@ impl Pattern {
         ".*".parse().expect("it is a valid expression")
     }
 
+    /// The items that are plain names.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        items(&self.text).filter(|item| crate::id::is_legal_name(item))
+    }
+
     /// Whether one of the items matches all of `name`.
     pub fn matches(&self, name: &str) -> bool {
         self.expressions.is_match(name)

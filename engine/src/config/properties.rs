@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::security::{SettingError, is_secret_key};
+use crate::security::{SettingError, TlsSettings, is_secret_key};
 
 /// Why settings cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -56,20 +56,23 @@ impl Properties {
         let failed =
             |cause: &dyn Display| ConfigError::File { path: path.into(), cause: cause.to_string() };
         let contents = std::fs::read(path).map_err(|error| failed(&error))?;
-        Self::parse(&contents).map_err(|cause| failed(&cause))
+        if matches!(contents[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+            return Err(failed(&"it starts with the byte-order mark of UTF-16; save it as UTF-8"));
+        }
+        // Kafka reads ISO 8859-1.
+        let contents = contents.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&contents);
+        let text: String = contents.iter().copied().map(char::from).collect();
+        Self::parse(&text).map_err(|cause| failed(&cause))
     }
 
-    /// Reads the contents of such a file. An error never quotes them.
-    pub(crate) fn parse(contents: &[u8]) -> Result<Self, String> {
-        let entries = java_properties::read(contents).map_err(|error| {
-            format!("line {} has a malformed \\u escape", error.line_number().unwrap_or(1))
-        })?;
-        Ok(entries.into_iter().collect())
+    /// Reads the text of such a file. An error never quotes it.
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        Ok(super::syntax::entries(text.trim_start_matches('\u{feff}'))?.into_iter().collect())
     }
 
     /// Sets `key`, over any earlier value.
     pub fn set(&mut self, key: &str, value: &str) {
-        self.0.insert(key.trim().into(), value.trim().into());
+        self.0.insert(key.trim_ascii().into(), value.trim_ascii().into());
     }
 
     /// The value of `key`. An empty one counts as none.
@@ -126,6 +129,12 @@ impl<'a> Reader<'a> {
             .map_err(|problem| ConfigError::Value { key, problem })
     }
 
+    /// The value of a key for which an empty one may mean something.
+    pub(super) fn raw(&mut self, key: &'static str) -> Option<&'a str> {
+        self.known.push(key);
+        self.properties.raw(key)
+    }
+
     pub(super) fn number<T>(
         &mut self,
         key: &'static str,
@@ -170,7 +179,10 @@ impl<'a> Reader<'a> {
     pub(super) fn used(&self) -> Properties {
         self.properties
             .iter()
-            .filter(|(key, value)| self.known.contains(key) && !value.is_empty())
+            .filter(|(key, value)| {
+                self.known.contains(key)
+                    && (!value.is_empty() || *key == TlsSettings::IDENTIFICATION)
+            })
             .collect()
     }
 
@@ -179,6 +191,11 @@ impl<'a> Reader<'a> {
         let unknown =
             self.properties.iter().filter(|(key, _)| !self.known.contains(key) && !ignored(key));
         let warning = |(key, _): (&str, _)| {
+            // A line that has lost the backslash before it may be a part of a secret.
+            let is_plain = |one: char| one.is_ascii_alphanumeric() || "._-".contains(one);
+            if !key.contains('.') || !key.chars().all(is_plain) {
+                return "a line has no known key, and no effect; does the one before it lack a backslash at its end?".into();
+            }
             let nearest = self
                 .known
                 .iter()

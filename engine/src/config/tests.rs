@@ -3,7 +3,9 @@ use super::*;
 fn mirror(file: &[u8]) -> Result<MirrorConfig, String> {
     let saved = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&saved, file).unwrap();
-    MirrorConfig::new(&Properties::load(saved.path()).unwrap()).map_err(|error| error.to_string())
+    Properties::load(saved.path())
+        .and_then(|read| MirrorConfig::new(&read))
+        .map_err(|error| error.to_string())
 }
 
 #[test]
@@ -31,16 +33,15 @@ fn a_bad_value_names_its_key_and_what_would_do() {
         "fetch.max.bytes: \"1MB\" is not a whole number from 1 to 2147483647"
     );
     assert_eq!(
-        error("security.protocol=SSL"),
-        "security.protocol: \"SSL\" is not supported; use PLAINTEXT"
+        error("security.protocol=TLS"),
+        "security.protocol: \"TLS\" is not supported; use PLAINTEXT or SSL or SASL_PLAINTEXT or SASL_SSL"
     );
 }
 
 #[test]
 fn client_keys_are_dropped_in_silence_and_a_typo_is_reported() {
     let config =
-        mirror(b"bootstrap.servers=a:1\ngroup.id=g\nssl.key.password=secret\nisolation.levl=x")
-            .unwrap();
+        mirror(b"bootstrap.servers=a:1\ngroup.id=g\nssl.provider=x\nisolation.levl=x").unwrap();
     assert_eq!(
         config.warnings,
         ["the key \"isolation.levl\" is unknown and has no effect; the nearest is isolation.level"]
@@ -58,4 +59,31 @@ fn a_pattern_matches_whole_names_and_takes_a_name_literally() {
     );
     assert!("*".parse::<Pattern>().unwrap_err().contains("`.*`"));
     assert!("a)|(b".parse::<Pattern>().is_err());
+}
+
+#[test]
+fn files_are_read_as_java_reads_them() {
+    let text = b"\xef\xbb\xbfbootstrap.servers : a:1,\\\r\n   b:2  \r\n! note \\\rsecurity.protocol sasl_ssl\t\n\
+        ssl.key.password=\\u00e9\xe9\x80\\ud83d\\ude00\\=\\\\\nclient\\.rack\n";
+    let config = mirror(text).unwrap();
+    assert_eq!(
+        config.properties.iter().collect::<Vec<_>>(),
+        [
+            ("bootstrap.servers", "a:1,b:2"),
+            ("security.protocol", "sasl_ssl"),
+            ("ssl.key.password", "éé\u{80}😀=\\")
+        ]
+    );
+    assert!(config.security.tls.is_some() && config.warnings.is_empty());
+    assert!(!format!("{config:?}").contains('é'));
+    let error = |text| mirror(text).unwrap_err().to_string();
+    assert!(error(b"\xff\xfeb\0").contains("byte-order mark"));
+    assert!(error(b"\nssl.key.password=\\u12").ends_with("line 2 has a malformed \\u escape"));
+}
+
+#[test]
+fn a_stray_line_is_reported_and_not_quoted() {
+    let warnings =
+        mirror(b"bootstrap.servers=a:1\nssl.keystore.key=-----BEGIN\nMIIEvQ").unwrap().warnings;
+    assert!(warnings[0].contains("backslash") && !warnings[0].contains("MIIE"), "{warnings:?}");
 }

@@ -108,6 +108,7 @@ async fn create<D: Destination>(
 ) -> Result<Outcome, Refusal> {
     let mut surveyor = {
         let coordinator = shared.lock().await;
+        coordinator.admit(&call.config, &call.config).await?;
         coordinator
             .surveyor(&call.mirror, &coordinator.state.plan_create(&call.mirror, &call.config)?.1)
     };
@@ -135,7 +136,11 @@ async fn create<D: Destination>(
 
 impl<D: Destination> Coordinator<D> {
     async fn alter(&mut self, call: AlterMirror) -> Result<Outcome, Refusal> {
-        self.conclude(self.state.plan_alter(&call)?, &[], &[], call.dry_run).await
+        let changes = self.state.plan_alter(&call)?;
+        if let [Change::Mirror(_, Some(altered))] = &changes[..] {
+            self.admit(&call.set, &altered.config).await?;
+        }
+        self.conclude(changes, &[], &[], call.dry_run).await
     }
 
     async fn delete(&mut self, call: DeleteMirror) -> Result<Outcome, Refusal> {

@@ -18,6 +18,7 @@ mod own_topics;
 mod placement;
 mod promote;
 mod recover;
+mod secrets;
 mod source;
 
 use std::collections::{BTreeMap, HashMap};
@@ -119,7 +120,9 @@ pub async fn start<D: Destination>(
         unsettled: None,
         stuck: HashMap::new(),
     };
-    if let Some(seed) = seed {
+    if let Some(mut seed) = seed {
+        // It is compared with the last one, which is sealed.
+        coordinator.seal(&mut seed.config).await?;
         coordinator.commit(coordinator.state.plan_seed(seed)?).await?;
     }
     coordinator.settle().await;
@@ -162,8 +165,9 @@ impl<D: Destination> Started<D> {
 
 impl<D: Destination> Coordinator<D> {
     /// Stores `changes` and applies them.
-    async fn commit(&mut self, changes: Vec<Change>) -> Result<(), LogError> {
+    async fn commit(&mut self, mut changes: Vec<Change>) -> Result<(), LogError> {
         if !changes.is_empty() {
+            let has_settings = self.seal_changes(&mut changes).await?;
             crash::point();
             self.destination.append_state(&changes).await?;
             // From here on a restart may find them, so they count even if the sync fails.
@@ -171,6 +175,9 @@ impl<D: Destination> Coordinator<D> {
             self.unsynced = true;
             self.sync_state().await?;
             crash::point();
+            if has_settings {
+                self.sweep_secrets().await;
+            }
         }
         Ok(())
     }

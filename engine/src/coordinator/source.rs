@@ -1,6 +1,5 @@
 //! Keeps an eye on each mirror's source cluster.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,7 +13,7 @@ use tokio::task::JoinHandle;
 use super::Coordinator;
 use super::acls::AclSync;
 use super::groups::{GroupSync, ReaderSetup, Round};
-use crate::client::{ClientError, ClientSettings, Cluster, ClusterView, backoff};
+use crate::client::{ClientError, ClientSettings, Cluster, ClusterView, Credentials, backoff};
 use crate::config::{MirrorConfig, NodeConfig};
 use crate::destination::Destination;
 use crate::fetcher::Source;
@@ -97,7 +96,8 @@ impl Watched {
     fn start(
         mirror: Arc<str>,
         config: MirrorConfig,
-        mut surveyor: Surveyor,
+        credentials: Credentials,
+        surveyor: Surveyor,
         node: &NodeConfig,
         observations: Sender<Observation>,
     ) -> Self {
@@ -107,52 +107,29 @@ impl Watched {
         let source = Arc::new(Source {
             mirror: Arc::clone(&mirror),
             config,
+            credentials,
             view: view.subscribe(),
             refresh: Arc::default(),
         });
-        let interest = Rc::<RefCell<Interest>>::default();
 
         let settings = ClientSettings::of(
             &source.config,
+            source.credentials.clone(),
             format!("broker-{}-groups-mirror-{mirror}", node.node_id),
         );
         let setup = ReaderSetup {
             source: Arc::clone(&source),
             settings,
             serial,
-            interest: Rc::clone(&interest),
+            interest: Rc::default(),
             interval: node.groups_sync_interval,
-            observations: observations.clone(),
+            observations,
         };
-        let interval = node.metadata_refresh;
-        let (refresh, current) = (Arc::clone(&source.refresh), Rc::clone(&interest));
-        let task = tokio::task::spawn_local(async move {
-            let (mut failures, mut due) = (0, Instant::now());
-            loop {
-                let (interest, thorough) = (current.borrow().clone(), Instant::now() >= due);
-                let survey = interest.survey(&mut surveyor, thorough).await;
-                failures = if survey.is_ok() { 0 } else { u32::saturating_add(failures, 1) };
-                if thorough && survey.is_ok() {
-                    due = Instant::now() + interval;
-                }
-                let _ = observations
-                    .send(Observation {
-                        mirror: Arc::clone(&mirror),
-                        serial,
-                        news: News::Topics(survey, thorough),
-                    })
-                    .await;
-                tokio::time::sleep(backoff(failures).max(REFRESH_INTERVAL_MIN)).await;
-                if failures == 0 {
-                    let next = if surveyor.suspects_deletion() {
-                        due.min(Instant::now() + RECHECK_INTERVAL)
-                    } else {
-                        due
-                    };
-                    let _ = tokio::time::timeout_at(next.into(), refresh.notified()).await;
-                }
-            }
-        });
+        let task = tokio::task::spawn_local(keep_surveying(
+            setup.clone(),
+            surveyor,
+            node.metadata_refresh,
+        ));
         Self {
             source,
             setup,
@@ -225,6 +202,36 @@ impl Drop for Watched {
     }
 }
 
+/// Looks at the source when asked to, and thoroughly once in each `interval`.
+async fn keep_surveying(setup: ReaderSetup, mut surveyor: Surveyor, interval: Duration) {
+    let ReaderSetup { source, serial, interest: current, observations, .. } = setup;
+    let (mut failures, mut due) = (0, Instant::now());
+    loop {
+        let (interest, thorough) = (current.borrow().clone(), Instant::now() >= due);
+        let survey = interest.survey(&mut surveyor, thorough).await;
+        failures = if survey.is_ok() { 0 } else { u32::saturating_add(failures, 1) };
+        if thorough && survey.is_ok() {
+            due = Instant::now() + interval;
+        }
+        let _ = observations
+            .send(Observation {
+                mirror: Arc::clone(&source.mirror),
+                serial,
+                news: News::Topics(survey, thorough),
+            })
+            .await;
+        tokio::time::sleep(backoff(failures).max(REFRESH_INTERVAL_MIN)).await;
+        if failures == 0 {
+            let next = if surveyor.suspects_deletion() {
+                due.min(Instant::now() + RECHECK_INTERVAL)
+            } else {
+                due
+            };
+            let _ = tokio::time::timeout_at(next.into(), source.refresh.notified()).await;
+        }
+    }
+}
+
 pub(super) fn unreachable(error: ClientError) -> String {
     format!("cannot reach the source at {error}")
 }
@@ -234,6 +241,7 @@ impl<D: Destination> Coordinator<D> {
     pub(super) fn surveyor(&self, mirror: &str, config: &MirrorConfig) -> Surveyor {
         let settings = ClientSettings::of(
             config,
+            self.credentials(config),
             format!("broker-{}-metadata-mirror-{mirror}", self.config.node_id),
         );
         Surveyor::new(
@@ -271,9 +279,11 @@ impl<D: Destination> Coordinator<D> {
                 .filter(|watched| watched.source.config == config)
                 .unwrap_or_else(|| {
                     let surveyor = self.surveyor(name, &config);
+                    let credentials = self.credentials(&config);
                     Watched::start(
                         Arc::clone(name),
                         config,
+                        credentials,
                         surveyor,
                         &self.config,
                         self.observations.clone(),

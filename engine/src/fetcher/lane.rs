@@ -11,12 +11,12 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, Forgot
 use tokio::sync::Notify;
 use uuid::Uuid;
 
-use super::progress::{Limiter, Progress, Route};
+use super::progress::{Limiter, Progress, Role, Route};
 use super::router::{Router, Slot};
 use super::session::{Ask, Changes, Session};
 use super::throttle::Account;
 use crate::batch::ProducerIdMap;
-use crate::client::{ClientError, ClientSettings, Connection, Leader};
+use crate::client::{ClientError, Connection, Leader};
 use crate::config::MirrorConfig;
 use crate::id::{Id, TopicPartition};
 use crate::log::Bounds;
@@ -32,6 +32,7 @@ const LIVE_FETCH_BYTES_MAX: usize = 8 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct LaneKey {
     pub(super) broker: i32,
+    pub(super) role: Role,
     pub(super) committed: bool,
     pub(super) throttled: bool,
     /// Zero for the live lane.
@@ -45,8 +46,8 @@ impl LaneKey {
 
     /// Whether a partition with `route` belongs in `lane`.
     pub(super) fn serves(lane: Option<Self>, route: Option<Route>) -> bool {
-        lane.map(|lane| (lane.broker, lane.committed, lane.is_backlog()))
-            == route.map(|route| (route.leader.id, route.committed, route.backlog))
+        lane.map(|lane| (lane.broker, lane.role, lane.committed, lane.is_backlog()))
+            == route.map(|route| (route.broker, route.role, route.committed, route.backlog))
     }
 }
 
@@ -88,40 +89,28 @@ impl Lane {
     }
 
     async fn run(self: Rc<Self>, router: Rc<Router>) {
-        let view = router.view().expect("a partition gets its leader from a view");
-        let outcome = match view.brokers.get(&self.key.broker) {
-            Some(address) => {
-                let config = &router.source.config;
-                let client_id = format!(
-                    "broker-{}-fetcher-{}-mirror-{}",
-                    router.shard.node_id, router.shard.index, router.source.mirror
-                );
-                let drive = async {
-                    let connection =
-                        Connection::open(address, &ClientSettings::of(config, client_id))
-                            .await?
-                            .checked(&view.cluster_id)
-                            .await?;
-                    let producer_ids =
-                        ProducerIdMap::between(&view.cluster_id, &router.shard.cluster_id);
-                    Driver {
-                        lane: &self,
-                        router: &router,
-                        connection,
-                        producer_ids,
-                        account: Account::default(),
-                        batch_size: 1,
-                    }
-                    .drive()
-                    .await
-                };
-                drive.await.map_err(|error| format!("broker {} at {error}", self.key.broker))
-            }
-            None => Err(format!("the source no longer lists broker {}", self.key.broker)),
+        let drive = async {
+            let connection = router.connect(self.key.broker).await?;
+            let view = router.view().expect("a partition gets its leader from a view");
+            let producer_ids = ProducerIdMap::between(&view.cluster_id, &router.shard.cluster_id);
+            let driver = Driver {
+                lane: &self,
+                router: &router,
+                connection,
+                producer_ids,
+                account: Account::default(),
+                batch_size: 1,
+            };
+            driver.drive().await.map_err(|error| format!("broker {} at {error}", self.key.broker))
         };
-        if let Err(error) = outcome {
+        if let Err(error) = drive.await {
             let slots: Vec<_> = self.members.borrow().slots.values().cloned().collect();
-            slots.iter().for_each(|slot| router.retry(slot, &error));
+            for slot in &slots {
+                match self.key.role {
+                    Role::Follower => router.leave_follower(slot),
+                    _ => router.retry(slot, &error),
+                }
+            }
             router.retire(self.key);
         }
     }
@@ -159,6 +148,7 @@ impl Lane {
             .session
             .want(partition, ask)
             .is_none_or(|before| before.leader_epoch != leader.epoch)
+            && self.key.role != Role::Follower
         {
             members.unchecked.insert(partition.clone(), ask);
         }
@@ -192,6 +182,7 @@ impl Lane {
     ) {
         self.throttled.get().inspect(|&(until, by)| progress.handle_throttle(until, by));
         if let Some((sent_at, answered_at)) = self.answered.get()
+            && self.key.role != Role::Follower
             && self.members.borrow().session.covered(partition, sent_at)
         {
             progress.handle_contact(sent_at, answered_at, log);
@@ -273,7 +264,9 @@ impl Driver<'_> {
         };
         // A newcomer's offsets are wanted now, not at the end of a long poll.
         let wait = if changes.has_new { Duration::ZERO } else { wait };
+        let rack = config.rack.as_deref().filter(|_| key.role == Role::Referrer);
         let request = request(&changes, version)
+            .with_rack_id(string(rack.unwrap_or_default()))
             .with_max_wait_ms(wait.as_millis() as i32)
             .with_min_bytes(1)
             .with_max_bytes(max_bytes.min(allowance) as i32)

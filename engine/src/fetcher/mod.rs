@@ -5,6 +5,7 @@
 //!   so partitions with a backlog get lanes of their own and do not delay those that are live.
 //! - `Progress` and `Session` decide, without I/O, where a partition belongs and what to ask for.
 
+mod followers;
 mod lane;
 mod lookup;
 mod progress;
@@ -26,7 +27,7 @@ use router::Router;
 pub use throttle::Throttle;
 use tokio::sync::{Notify, watch};
 
-use crate::client::ClusterView;
+use crate::client::{ClusterView, Credentials};
 use crate::config::MirrorConfig;
 use crate::id::{Id, TopicPartition};
 use crate::log::Log;
@@ -36,6 +37,7 @@ use crate::state::Failure;
 pub struct Source {
     pub mirror: Arc<str>,
     pub config: MirrorConfig,
+    pub credentials: Credentials,
     /// The latest view, once its cluster ID has been checked and stored.
     pub view: watch::Receiver<Option<Arc<ClusterView>>>,
     /// Asks for a newer view.

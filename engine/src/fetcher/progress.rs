@@ -22,6 +22,10 @@ const OVERDUE: Duration = Duration::from_secs(5);
 const THROTTLED_OVERDUE: Duration = Duration::from_millis(500);
 /// A fault that a second fetch could cure is final when it has come this many times in a row.
 const STRIKES_MAX: u32 = 3;
+/// After trouble with a follower, the leader is used for this long.
+const FOLLOWER_PAUSE: Duration = Duration::from_secs(10);
+/// A follower is left when it has nothing new for this long and the leader has.
+const FOLLOWER_STALL_MAX: Duration = Duration::from_secs(3);
 /// How many high watermarks are remembered for the recovery point, and how far apart.
 const TARGETS_MAX: usize = 64;
 const TARGET_SPACING: Duration = Duration::from_millis(200);
@@ -50,10 +54,21 @@ pub(super) enum Limiter {
     Node,
 }
 
+/// What a broker is to the partitions that are fetched from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Role {
+    Leader,
+    /// A leader that is told our rack, and may answer with a follower in place of records.
+    Referrer,
+    Follower,
+}
+
 /// Which kind of lane a partition belongs in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Route {
     pub(super) leader: Leader,
+    pub(super) broker: i32,
+    pub(super) role: Role,
     pub(super) committed: bool,
     pub(super) backlog: bool,
 }
@@ -95,6 +110,11 @@ pub(super) struct Progress {
     /// The source's LSO, and since when the copy has been waiting there.
     held: Option<(i64, Instant)>,
     chasing_marker: bool,
+    /// The leader that has named a follower, and that follower.
+    follower: Option<(Leader, i32)>,
+    shuns_followers_until: Option<Instant>,
+    /// The follower's high watermark, and when it last rose or was level with the leader's.
+    follower_end: Option<(i64, Instant)>,
 }
 
 impl Progress {
@@ -114,13 +134,64 @@ impl Progress {
             backlog_until: None,
             held: None,
             chasing_marker: false,
+            follower: None,
+            shuns_followers_until: None,
+            follower_end: None,
         }
     }
 
     pub(super) fn route(&self, config: &MirrorConfig, now: Instant) -> Option<Route> {
         let Phase::Led(leader) = self.phase else { return None };
         let backlog = self.behind_count >= 2 || self.backlog_until.is_some_and(|until| now < until);
-        Some(Route { leader, committed: config.read_committed && !self.chasing_marker, backlog })
+        let may_refer =
+            config.rack.is_some() && self.shuns_followers_until.is_none_or(|until| now >= until);
+        let (broker, role) = match self.follower {
+            Some((by, follower)) if by == leader => (follower, Role::Follower),
+            _ => (leader.id, if may_refer { Role::Referrer } else { Role::Leader }),
+        };
+        Some(Route {
+            leader,
+            broker,
+            role,
+            committed: config.read_committed && !self.chasing_marker,
+            backlog,
+        })
+    }
+
+    /// The leader, if the partition is fetched from a follower.
+    pub(super) fn followed_leader(&self) -> Option<Leader> {
+        self.follower.map(|(leader, _)| leader).filter(|&leader| self.phase == Phase::Led(leader))
+    }
+
+    /// Takes the leader's word that `follower` is the replica to fetch from.
+    pub(super) fn handle_referral(&mut self, follower: i32, now: Instant) {
+        if let Phase::Led(leader) = self.phase {
+            (self.follower, self.follower_end) = (Some((leader, follower)), Some((-1, now)));
+        }
+    }
+
+    /// Goes back to the leader for a while.
+    pub(super) fn leave_follower(&mut self, now: Instant) {
+        (self.follower, self.shuns_followers_until) = (None, Some(now + FOLLOWER_PAUSE));
+    }
+
+    /// Takes the leader's high watermark, asked for at `sent_at`, while records come from a follower.
+    pub(super) fn handle_leader_end(
+        &mut self,
+        end: i64,
+        sent_at: Instant,
+        now: Instant,
+        log: Bounds,
+    ) {
+        self.high_watermark = self.high_watermark.max(Some(end));
+        self.handle_contact(sent_at, now, log);
+        match self.follower_end {
+            Some((known, _)) if known >= end || self.behind_count > 0 => {
+                self.follower_end = Some((known, now))
+            }
+            Some((_, since)) if now > since + FOLLOWER_STALL_MAX => self.leave_follower(now),
+            _ => {}
+        }
     }
 
     pub(super) fn fetch_size(&self, config: &MirrorConfig) -> usize {
@@ -178,6 +249,7 @@ impl Progress {
             0 => Phase::Seeking { since: now },
             failures => Phase::Waiting { until: now + backoff(failures) },
         };
+        self.follower = None;
         self.failures = self.failures.saturating_add(1);
         let news = self.failures == 2 || (self.failures > 2 && self.error.as_ref() != Some(&error));
         Some(self.error.insert(error).as_str()).filter(|_| news)
@@ -223,7 +295,15 @@ impl Progress {
     ) {
         (self.error, self.failures, self.strikes) = (None, 0, 0);
         // A broker reads the two one after the other, and its log after both.
-        self.handle_high_watermark(high_watermark.max(last_stable), now);
+        let end = high_watermark.max(last_stable);
+        if self.followed_leader().is_some() {
+            // The leader has at least as much, and only its answers count as contact.
+            self.high_watermark = self.high_watermark.max(Some(end));
+            self.follower_end =
+                self.follower_end.filter(|&(known, _)| known >= end).or(Some((end, now)));
+        } else {
+            self.handle_high_watermark(end, now);
+        }
         // Old brokers leave the LSO out of an answer to `read_uncommitted`.
         if last_stable >= 0 {
             self.last_stable_offset = last_stable;
@@ -355,6 +435,29 @@ mod tests {
         fn status(&self, ms: u64) -> Status {
             self.progress.status(&self.config, self.at(ms))
         }
+    }
+
+    #[test]
+    fn a_follower_that_has_fallen_behind_hides_no_lag_and_is_left() {
+        let mut rig = Rig::led();
+        rig.config.rack = Some("near".into());
+        rig.progress.handle_referral(2, rig.at(0));
+        let mut poll = |ms| {
+            let now = rig.at(ms);
+            rig.progress.handle_leader_end(20, now, now, log(10, 10));
+            let route = rig.progress.route(&rig.config, now).unwrap();
+            if route.role == Role::Follower {
+                rig.progress.handle_answer(10, 10, true, log(10, 10), now);
+            }
+            let status = rig.status(ms);
+            assert_eq!((status.source_offset, status.complete_at), (Some(20), None));
+            (route.broker, route.role)
+        };
+        assert_eq!(
+            [0, 2900, 3100].map(&mut poll),
+            [(2, Role::Follower), (2, Role::Follower), (1, Role::Leader)]
+        );
+        assert_eq!(rig.progress.route(&rig.config, rig.at(13_100)).unwrap().role, Role::Referrer);
     }
 
     #[test]

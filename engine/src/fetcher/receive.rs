@@ -8,6 +8,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
 
 use super::lane::Driver;
+use super::progress::Role;
 use super::router::Slot;
 use super::session::Ask;
 use crate::batch::{BatchError, HEADER_SIZE, Header};
@@ -226,6 +227,9 @@ impl Driver<'_> {
         let Current { slot, ask, head, appended } = current;
         let (router, now) = (self.router, Instant::now());
         slot.receiving.set(false);
+        if self.changes_replica(&slot, &head, tail.diverging_epoch.is_none() && appended.is_ok()) {
+            return;
+        }
         if appended.is_err() {
             slot.progress.borrow_mut().handle_high_watermark(head.high_watermark, now);
         }
@@ -277,20 +281,39 @@ impl Driver<'_> {
             {
                 router.retry(&slot, "the source answers with offsets that contradict each other");
             }
-            (None, None, Ok(())) => {
-                let log = &slot.assignment.log;
-                log.advance_start(head.log_start_offset);
-                let committed = self.lane.key.committed;
-                slot.progress.borrow_mut().handle_answer(
-                    head.high_watermark,
-                    head.last_stable_offset,
-                    committed,
-                    log.bounds(),
-                    now,
-                );
-                router.place(&slot, now);
-            }
+            (None, None, Ok(())) => self.take_offsets(&slot, head, now),
         }
+    }
+
+    /// Sends the partition from its leader to a follower, or back, if the answer calls for it.
+    fn changes_replica(&self, slot: &Rc<Slot>, head: &PartitionHead, fits: bool) -> bool {
+        let (key, is_good) = (self.lane.key, fits && head.error_code == 0);
+        let is_following = slot.progress.borrow().followed_leader().is_some();
+        match (key.role, head.preferred_replica) {
+            (Role::Referrer, Some(follower)) if is_good && follower != key.broker => {
+                self.router.refer(slot, key.broker, follower)
+            }
+            // Only the leader can say that records are lost, or that the copy differs.
+            (Role::Follower, _) if !is_good || !is_following => self.router.leave_follower(slot),
+            _ => return false,
+        }
+        true
+    }
+
+    /// Acts on a good answer, whose records are in the log.
+    fn take_offsets(&self, slot: &Rc<Slot>, head: PartitionHead, now: Instant) {
+        let (log, key) = (&slot.assignment.log, self.lane.key);
+        if key.role != Role::Follower {
+            log.advance_start(head.log_start_offset);
+        }
+        slot.progress.borrow_mut().handle_answer(
+            head.high_watermark,
+            head.last_stable_offset,
+            key.committed,
+            log.bounds(),
+            now,
+        );
+        self.router.place(slot, now);
     }
 }
 

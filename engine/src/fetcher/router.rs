@@ -1,15 +1,16 @@
 //! One mirror's partitions on one shard, and which lane each is in.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::followers::watch_leader;
 use super::lane::{Lane, LaneKey};
 use super::progress::{Progress, Route, Status};
 use super::{Assignment, Finding, Laggard, Report, Shard, Source};
-use crate::client::ClusterView;
+use crate::client::{ClientSettings, ClusterView, Connection, Leader};
 use crate::clock;
 use crate::id::{Id, TopicPartition};
 use crate::state::Failure;
@@ -35,6 +36,8 @@ pub(super) struct Router {
     pub(super) shard: Rc<Shard>,
     slots: RefCell<HashMap<TopicPartition, Rc<Slot>>>,
     lanes: RefCell<HashMap<LaneKey, Rc<Lane>>>,
+    /// The leaders for which [`watch_leader`] runs.
+    pub(super) watched_leaders: RefCell<HashSet<i32>>,
     logged_at: Cell<Option<Instant>>,
 }
 
@@ -46,6 +49,7 @@ impl Router {
             shard,
             slots: RefCell::default(),
             lanes: RefCell::default(),
+            watched_leaders: RefCell::default(),
             logged_at: Cell::new(None),
         });
         tokio::task::spawn_local(Rc::clone(&router).keep_time());
@@ -68,6 +72,50 @@ impl Router {
 
     pub(super) fn view(&self) -> Option<Arc<ClusterView>> {
         self.source.view.borrow().clone()
+    }
+
+    /// A connection to a broker of the source.
+    pub(super) async fn connect(&self, broker: i32) -> Result<Connection, String> {
+        let view = self.view().expect("a partition gets its leader from a view");
+        let address = view
+            .brokers
+            .get(&broker)
+            .ok_or_else(|| format!("the source no longer lists broker {broker}"))?;
+        let Source { mirror, config, credentials, .. } = &*self.source;
+        let client_id =
+            format!("broker-{}-fetcher-{}-mirror-{mirror}", self.shard.node_id, self.shard.index);
+        let settings = ClientSettings::of(config, credentials.clone(), client_id);
+        let open =
+            async { Connection::open(address, &settings).await?.checked(&view.cluster_id).await };
+        open.await.map_err(|error| format!("broker {broker} at {error}"))
+    }
+
+    /// Has `slot` fetched from `follower`, which its leader has named.
+    pub(super) fn refer(self: &Rc<Self>, slot: &Rc<Slot>, leader: i32, follower: i32) {
+        slot.progress.borrow_mut().handle_referral(follower, Instant::now());
+        self.place(slot, Instant::now());
+        if self.watched_leaders.borrow_mut().insert(leader) {
+            tracing::info!(
+                "mirror {}: fetching from followers of broker {leader}",
+                self.source.mirror
+            );
+            tokio::task::spawn_local(watch_leader(Rc::clone(self), leader));
+        }
+    }
+
+    pub(super) fn leave_follower(self: &Rc<Self>, slot: &Rc<Slot>) {
+        slot.progress.borrow_mut().leave_follower(Instant::now());
+        self.place(slot, Instant::now());
+    }
+
+    /// The partitions of `leader` that are fetched from a follower.
+    pub(super) fn following(&self, leader: i32) -> Vec<(Rc<Slot>, Leader)> {
+        let followed = |slot: &Rc<Slot>| {
+            let known =
+                slot.progress.borrow().followed_leader().filter(|known| known.id == leader)?;
+            Some((Rc::clone(slot), known))
+        };
+        self.slots.borrow().values().filter_map(followed).collect()
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -235,7 +283,7 @@ impl Router {
         let route = slot.progress.borrow().route(&self.source.config, now);
         let current = slot.lane.get();
         let same_broker =
-            current.zip(route).is_some_and(|(lane, route)| lane.broker == route.leader.id);
+            current.zip(route).is_some_and(|(lane, route)| lane.broker == route.broker);
         if slot.receiving.get() && same_broker {
             // The lane places it again when the answer is in.
             return;
@@ -269,7 +317,8 @@ impl Router {
     fn choose(self: &Rc<Self>, route: Route, throttled: bool) -> Rc<Lane> {
         let mut lanes = self.lanes.borrow_mut();
         let key = |number| LaneKey {
-            broker: route.leader.id,
+            broker: route.broker,
+            role: route.role,
             committed: route.committed,
             throttled,
             number,

@@ -19,6 +19,8 @@ pub struct PartitionHead {
     pub high_watermark: i64,
     pub last_stable_offset: i64,
     pub log_start_offset: i64,
+    /// The replica that the leader wants the client to fetch from instead.
+    pub preferred_replica: Option<i32>,
 }
 
 /// What a response says about a partition after its records.
@@ -138,9 +140,9 @@ impl FetchParser {
                 fields.tags(|_, _| Ok(())).map(|()| None)
             }
             Step::Partition => self.partition(fields).map(|()| None),
-            Step::Aborted { head, left: 0 } => {
+            Step::Aborted { mut head, left: 0 } => {
                 if self.version >= 11 {
-                    let _preferred_read_replica = fields.rest.try_get_i32()?;
+                    head.preferred_replica = Some(fields.rest.try_get_i32()?).filter(|&id| id >= 0);
                 }
                 self.step = Step::PartitionEnd;
                 Ok(Some(Event::Partition { head, records_len: fields.len()? }))
@@ -195,6 +197,7 @@ impl FetchParser {
             high_watermark: fields.rest.try_get_i64()?,
             last_stable_offset: fields.rest.try_get_i64()?,
             log_start_offset: if self.version >= 5 { fields.rest.try_get_i64()? } else { -1 },
+            preferred_replica: None,
         };
         self.partitions_left -= 1;
         self.step = Step::Aborted { head, left: fields.len()? };

@@ -60,6 +60,7 @@ fn expected_events(version: i16, response: &FetchResponse) -> Vec<Event> {
                 high_watermark: 30,
                 last_stable_offset: 20,
                 log_start_offset: partition.log_start_offset,
+                preferred_replica: None,
             };
             events.push(Event::Partition {
                 head,

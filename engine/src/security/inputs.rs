@@ -1,5 +1,6 @@
 //! Files and references behind settings, and values that are made anew when those files change.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
@@ -102,7 +103,7 @@ impl Inputs {
                 .map_err(|_| failed(format!("the environment variable {name:?} is not set"))),
             Reference::File(_, "") => Err(failed("write ${file:PATH:KEY}".into())),
             Reference::File(path, entry) => {
-                let entries = Properties::parse(&self.read(key, path)?)
+                let entries = Properties::parse(&String::from_utf8_lossy(&self.read(key, path)?))
                     .map_err(|cause| failed(format!("{}: {cause}", path.display())))?;
                 let value = entries.get(entry).map(Secret::from);
                 value.ok_or_else(|| failed(format!("{} has no key {entry:?}", path.display())))
@@ -123,6 +124,35 @@ impl Inputs {
 
     fn have_changed(&self) -> bool {
         self.files.iter().any(|(path, before)| stamp(path) != *before)
+    }
+}
+
+/// Values as they were written. Any may be a secret, and any may hold references.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Entries(BTreeMap<&'static str, Secret>);
+
+impl Entries {
+    /// Asks `value` for each of `keys`.
+    pub fn new<'a>(
+        keys: &[&'static str],
+        mut value: impl FnMut(&'static str) -> Option<&'a str>,
+    ) -> Self {
+        Self(keys.iter().filter_map(|&key| Some((key, value(key)?.into()))).collect())
+    }
+
+    /// Whether `key` is there with an empty value.
+    pub fn is_blank(&self, key: &str) -> bool {
+        self.0.get(key).is_some_and(|value| value.expose().is_empty())
+    }
+
+    /// The value of `key`, resolved. An empty one counts as none.
+    pub fn get(
+        &self,
+        inputs: &mut Inputs,
+        key: &'static str,
+    ) -> Result<Option<Secret>, SettingError> {
+        let value = self.0.get(key).filter(|_| !self.is_blank(key));
+        value.map(|value| inputs.resolve(key, value)).transpose()
     }
 }
 

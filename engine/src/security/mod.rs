@@ -2,6 +2,7 @@
 
 pub mod certificate;
 mod inputs;
+pub(crate) mod jaas;
 mod jks;
 mod pem;
 pub mod principal;
@@ -9,11 +10,13 @@ pub mod scram;
 mod secret;
 mod store;
 mod tls;
+mod vault;
 mod verifier;
 
-pub use inputs::{Inputs, Reference, Reloading};
+pub use inputs::{Entries, Inputs, Reference, Reloading};
 pub use secret::{Secret, is_secret_key};
 pub use tls::{ClientAuth, TlsSettings, crypto_provider};
+pub use vault::Vault;
 
 /// Why a key's value cannot be used. It never quotes a secret.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -123,3 +123,17 @@ async fn converse(client: ClientConnection, server: ServerConnection) {
     far.set_timeout(Duration::from_millis(20));
     assert_eq!(far.fill(1).await.unwrap_err().kind(), ErrorKind::TimedOut);
 }
+
+#[test]
+fn jaas_options_are_read_as_kafka_reads_them() {
+    let read = |text: &str| jaas::options(&text.into());
+    let options =
+        read(r#"a.B$C REQUIRED /* x=y */ user = bob pass="a\"b;\\ =\101" tab='\t';"#).unwrap();
+    let values = ["user", "pass", "tab"].map(|key| options[key].expose());
+    assert_eq!((values, options.len()), (["bob", "a\"b;\\ =A", "\t"], 3));
+    for bad in
+        ["M required p=\"hunter2\"", "M required p=\"hunter2;", "M hunter2;", "M required hunter2;"]
+    {
+        assert!(!read(bad).unwrap_err().contains("hunter2"));
+    }
+}

@@ -1,11 +1,11 @@
 //! Kafka's `ssl.*` keys, and the rustls configurations that they describe.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::WebPkiServerVerifier;
 use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
 use rustls::server::WebPkiClientVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
@@ -13,7 +13,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig, SupportedProtocolVersion
 
 use super::store::{self, Contents, Purpose};
 use super::verifier::AnyName;
-use super::{Inputs, Secret, SettingError};
+use super::{Entries, Inputs, SettingError};
 
 const KEYSTORE: &str = "ssl.keystore.location";
 const KEYSTORE_PASSWORD: &str = "ssl.keystore.password";
@@ -46,9 +46,11 @@ pub enum ClientAuth {
 
 /// The `ssl.*` entries of a client or a listener. Any value may hold references.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TlsSettings(BTreeMap<&'static str, Secret>);
+pub struct TlsSettings(Entries);
 
 impl TlsSettings {
+    /// The key whose empty value turns off the check of host names.
+    pub const IDENTIFICATION: &str = IDENTIFICATION;
     /// The keys that have an effect. The types of the stores have none: contents decide.
     pub const KEYS: [&str; 11] = [
         KEYSTORE,
@@ -65,21 +67,21 @@ impl TlsSettings {
     ];
 
     /// Asks `value` for each of [`TlsSettings::KEYS`]. It reads no file.
-    pub fn new<'a>(mut value: impl FnMut(&'static str) -> Option<&'a str>) -> Self {
-        Self(Self::KEYS.into_iter().filter_map(|key| Some((key, value(key)?.into()))).collect())
+    pub fn new<'a>(value: impl FnMut(&'static str) -> Option<&'a str>) -> Self {
+        Self(Entries::new(&Self::KEYS, value))
     }
 
     /// The configuration of a client. Without a trust store, it trusts what the system does.
     pub fn client(&self, inputs: &mut Inputs) -> Result<ClientConfig, SettingError> {
         let provider = self.provider(inputs)?;
-        let roots = self.roots(inputs)?.map_or_else(system_roots, Ok)?;
+        let roots = roots(self.trusted(inputs)?)?;
         let full = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
         let full = full.build().map_err(|error| SettingError::new(TRUSTSTORE, error))?;
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&self.versions(inputs)?)
             .map_err(|error| SettingError::new(SUITES, error))?;
         // Only a value that is there and empty turns the check off, as in Java.
-        let builder = if self.0.get(IDENTIFICATION).is_some_and(|name| name.expose().is_empty()) {
+        let builder = if self.0.is_blank(IDENTIFICATION) {
             let algorithms = provider.signature_verification_algorithms;
             let verifier = Arc::new(AnyName { full, roots, algorithms });
             builder.dangerous().with_custom_certificate_verifier(verifier)
@@ -106,9 +108,8 @@ impl TlsSettings {
             WebPkiClientVerifier::no_client_auth()
         } else {
             // With the system's roots, anyone who owns a domain could get in.
-            let roots = self.roots(inputs)?;
-            let roots =
-                roots.ok_or_else(|| SettingError::new(TRUSTSTORE, "ssl.client.auth needs it"))?;
+            let missing = || SettingError::new(TRUSTSTORE, "ssl.client.auth needs it");
+            let roots = roots(self.trust_store(inputs)?.ok_or_else(missing)?)?;
             let mut builder = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
             if client_auth == ClientAuth::Requested {
                 builder = builder.allow_unauthenticated();
@@ -122,9 +123,13 @@ impl TlsSettings {
             .with_cert_resolver(identity))
     }
 
-    fn get(&self, inputs: &mut Inputs, key: &'static str) -> Result<Option<Secret>, SettingError> {
-        let value = self.0.get(key).filter(|value| !value.expose().is_empty());
-        value.map(|value| inputs.resolve(key, value)).transpose()
+    /// The certificates that a client trusts: those of the trust store, or else the system's.
+    pub fn trusted(
+        &self,
+        inputs: &mut Inputs,
+    ) -> Result<Vec<CertificateDer<'static>>, SettingError> {
+        let system = || rustls_native_certs::load_native_certs().certs;
+        Ok(self.trust_store(inputs)?.unwrap_or_else(system))
     }
 
     /// Those of `all` that the list under `key` has the `name` of. Without a list, all.
@@ -135,7 +140,7 @@ impl TlsSettings {
         mut all: Vec<T>,
         name: impl Fn(&T) -> String,
     ) -> Result<Vec<T>, SettingError> {
-        let Some(list) = self.get(inputs, key)? else { return Ok(all) };
+        let Some(list) = self.0.get(inputs, key)? else { return Ok(all) };
         let names: Vec<_> = all.iter().map(&name).collect();
         all.retain(|item| list.expose().split(',').any(|listed| listed.trim() == name(item)));
         if all.is_empty() {
@@ -171,9 +176,9 @@ impl TlsSettings {
     ) -> Result<Option<(&'static str, Contents)>, SettingError> {
         let mut text = String::new();
         for key in inline {
-            text += self.get(inputs, key)?.unwrap_or_default().expose();
+            text += self.0.get(inputs, key)?.unwrap_or_default().expose();
         }
-        let (key, bytes) = match self.get(inputs, location)? {
+        let (key, bytes) = match self.0.get(inputs, location)? {
             None if text.is_empty() => return Ok(None),
             None => (inline[0], text.into_bytes()),
             Some(path) if text.is_empty() => {
@@ -186,18 +191,17 @@ impl TlsSettings {
                 ));
             }
         };
-        let contents = store::open(&bytes, self.get(inputs, password)?.as_ref(), purpose);
+        let contents = store::open(&bytes, self.0.get(inputs, password)?.as_ref(), purpose);
         Ok(Some((key, contents.map_err(|problem| SettingError::new(key, problem))?)))
     }
 
-    fn roots(&self, inputs: &mut Inputs) -> Result<Option<Arc<RootCertStore>>, SettingError> {
+    fn trust_store(
+        &self,
+        inputs: &mut Inputs,
+    ) -> Result<Option<Vec<CertificateDer<'static>>>, SettingError> {
         let opened =
             self.open(inputs, &[TRUSTED], [TRUSTSTORE, TRUSTSTORE_PASSWORD], Purpose::Trust)?;
-        let trust = |(key, contents): (_, Contents)| {
-            trust(contents.certificates)
-                .ok_or_else(|| SettingError::new(key, "it holds no certificate"))
-        };
-        opened.map(trust).transpose()
+        Ok(opened.map(|(_, contents)| contents.certificates))
     }
 
     fn identity(
@@ -205,7 +209,7 @@ impl TlsSettings {
         inputs: &mut Inputs,
         provider: &CryptoProvider,
     ) -> Result<Option<Arc<SingleCertAndKey>>, SettingError> {
-        let password = self.get(inputs, KEY_PASSWORD)?;
+        let password = self.0.get(inputs, KEY_PASSWORD)?;
         let purpose = Purpose::Identity(password.as_ref());
         let opened = self.open(inputs, &[KEY, CHAIN], [KEYSTORE, KEYSTORE_PASSWORD], purpose)?;
         let Some((key, contents)) = opened else { return Ok(None) };
@@ -221,13 +225,13 @@ impl TlsSettings {
     }
 }
 
-fn trust(certificates: Vec<rustls::pki_types::CertificateDer>) -> Option<Arc<RootCertStore>> {
+fn roots(certificates: Vec<CertificateDer>) -> Result<Arc<RootCertStore>, SettingError> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates);
-    (!roots.is_empty()).then(|| Arc::new(roots))
-}
-
-fn system_roots() -> Result<Arc<RootCertStore>, SettingError> {
-    trust(rustls_native_certs::load_native_certs().certs)
-        .ok_or_else(|| SettingError::new(TRUSTSTORE, "it is needed, since the system trusts no CA"))
+    match roots.add_parsable_certificates(certificates) {
+        (0, _) => Err(SettingError::new(
+            TRUSTSTORE,
+            "no CA is trusted; give a store with a CA's certificate",
+        )),
+        _ => Ok(Arc::new(roots)),
+    }
 }

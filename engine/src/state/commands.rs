@@ -193,12 +193,17 @@ impl State {
         delete: &[String],
     ) -> Result<Vec<Change>, Refusal> {
         let (name, mirror) = self.mirror(name)?;
-        let deleted = delete.iter().map(|key| (key.as_str(), ""));
-        let properties = mirror.config.iter().chain(deleted).chain(set.iter()).collect();
-        let mut mirror = mirror.clone();
-        if let Some(warning) = self.configure(name, &mut mirror, &properties)?.warnings.pop() {
+        // An empty value shows whether a key is known, but is not always the same as none.
+        let blanks = delete.iter().map(|key| (key.as_str(), ""));
+        let named = mirror.config.iter().chain(blanks).chain(set.iter()).collect();
+        let mut named = MirrorConfig::new(&named).map_err(|error| Refusal(error.to_string()))?;
+        if let Some(warning) = named.warnings.pop() {
             return Err(Refusal(warning));
         }
+        let kept =
+            mirror.config.iter().filter(|(key, _)| !delete.iter().any(|gone| gone.trim() == *key));
+        let (properties, mut mirror) = (kept.chain(set.iter()).collect(), mirror.clone());
+        self.configure(name, &mut mirror, &properties)?;
         Ok(vec![Change::Mirror(Arc::clone(name), Some(mirror))])
     }
 

@@ -38,6 +38,9 @@ pub struct ClusterBuilder {
     /// Each has a comma before it.
     extra_listeners: String,
     properties: Vec<(String, String)>,
+    broker_properties: Vec<(i32, String, String)>,
+    /// The name and protocol of each listener besides the plaintext one.
+    listeners: Vec<(String, String)>,
     jvm_flags: Vec<String>,
     base_dir: PathBuf,
 }
@@ -58,6 +61,18 @@ impl ClusterBuilder {
     /// Sets a property on every broker.
     pub fn property(mut self, key: &str, value: &str) -> Self {
         self.properties.push((key.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Sets a property on one broker.
+    pub fn broker_property(mut self, id: i32, key: &str, value: &str) -> Self {
+        self.broker_properties.push((id, key.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Gives every broker one more listener, at [`Broker::listener`].
+    pub fn listener(mut self, name: &str, protocol: &str) -> Self {
+        self.listeners.push((name.to_owned(), protocol.to_owned()));
         self
     }
 
@@ -123,6 +138,8 @@ impl Cluster {
             broker_count: 1,
             extra_listeners: String::new(),
             properties: Vec::new(),
+            broker_properties: Vec::new(),
+            listeners: Vec::new(),
             jvm_flags: Vec::new(),
             base_dir: env::temp_dir(),
         };
@@ -193,6 +210,12 @@ impl Cluster {
             process: None,
             id,
             port: Port::reserve(),
+            listeners: self
+                .settings
+                .listeners
+                .iter()
+                .map(|(name, _)| (name.clone(), Port::reserve()))
+                .collect(),
             home: self.scratch.path().join(format!("broker-{id}")),
             release: self.settings.release,
             jvm_flags: self.settings.jvm_flags.clone(),
@@ -201,6 +224,8 @@ impl Cluster {
         let mut properties = self.identity(&broker);
         let shared = self.settings.properties.iter();
         properties.extend(shared.map(|(key, value)| (key.as_str(), value.clone())));
+        let own = self.settings.broker_properties.iter().filter(|(owner, ..)| *owner == id);
+        properties.extend(own.map(|(_, key, value)| (key.as_str(), value.clone())));
         write_properties(&broker.config_path(), &properties);
         if self.zookeeper.is_none() {
             run(broker
@@ -218,7 +243,13 @@ impl Cluster {
         let quorum = self.quorum.address();
         let mut listeners =
             format!("PLAINTEXT://{}{}", broker.address(), self.settings.extra_listeners);
+        let mut protocols = "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT".to_owned();
+        for (name, protocol) in &self.settings.listeners {
+            listeners += &format!(",{name}://{}", broker.listener(name));
+            protocols += &format!(",{name}:{protocol}");
+        }
         let mut properties = vec![
+            ("listener.security.protocol.map", protocols),
             ("broker.id", broker.id.to_string()),
             ("log.dirs", broker.data_dir().display().to_string()),
             ("advertised.listeners", listeners.clone()),
@@ -272,6 +303,7 @@ pub struct Broker {
     process: Option<Process>,
     id: i32,
     port: Port,
+    listeners: Vec<(String, Port)>,
     home: PathBuf,
     release: Release,
     jvm_flags: Vec<String>,
@@ -286,6 +318,12 @@ impl Broker {
     /// `127.0.0.1:PORT`.
     pub fn address(&self) -> &str {
         self.port.address()
+    }
+
+    /// The address of one of its further listeners.
+    pub fn listener(&self, name: &str) -> &str {
+        let found = self.listeners.iter().find(|(known, _)| known == name);
+        found.expect("the cluster was built with that listener").1.address()
     }
 
     /// The ID of its JVM.

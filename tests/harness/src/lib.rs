@@ -15,11 +15,13 @@
 //! Whatever goes wrong panics, and a panic prints the end of each server's log. No process or
 //! directory outlives the program that made it, however that program ends.
 
+mod authority;
 mod client;
 mod cluster;
 mod compare;
 mod driver;
 mod kcat;
+mod kdc;
 mod node;
 mod operator;
 mod output;
@@ -35,6 +37,7 @@ mod server;
 mod wait;
 mod wire;
 
+pub use authority::Authority;
 pub use client::{Client, Isolation, ListedOffset, OffsetSpec, Placement, Record, View};
 pub use cluster::{Broker, Cluster, ClusterBuilder, SharedCluster};
 pub use compare::{
@@ -42,6 +45,7 @@ pub use compare::{
     wait_for_copy,
 };
 pub use kcat::{kcat, kcat_read, kcat_write};
+pub use kdc::Kdc;
 pub use node::{Node, NodeBuilder};
 pub use output::{AbortedTransaction, Cut, Listing, LostRange, PartitionReport, Report, Status};
 pub use port::Port;
