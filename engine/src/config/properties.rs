@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::security::{SettingError, TlsSettings, is_secret_key};
+use crate::security::{SettingError, TlsSettings, is_secret};
 
 /// Why settings cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -35,11 +35,19 @@ pub enum ConfigError {
 
 /// Keys and their values, without the spaces around them.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "BTreeMap<String, String>")]
 pub struct Properties(BTreeMap<String, String>);
+
+/// Keys from the network are trimmed before anything checks them, or a blank would hide one.
+impl From<BTreeMap<String, String>> for Properties {
+    fn from(entries: BTreeMap<String, String>) -> Self {
+        entries.into_iter().collect()
+    }
+}
 
 impl fmt::Debug for Properties {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown = |(key, value)| (key, if is_secret_key(key) { "[hidden]" } else { value });
+        let shown = |(key, value)| (key, if is_secret(key, value) { "[hidden]" } else { value });
         f.debug_map().entries(self.iter().map(shown)).finish()
     }
 }

@@ -87,3 +87,15 @@ fn a_stray_line_is_reported_and_not_quoted() {
         mirror(b"bootstrap.servers=a:1\nssl.keystore.key=-----BEGIN\nMIIEvQ").unwrap().warnings;
     assert!(warnings[0].contains("backslash") && !warnings[0].contains("MIIE"), "{warnings:?}");
 }
+
+#[test]
+fn a_blank_does_not_hide_a_key_from_the_network() {
+    let sent = serde_json::from_str(r#"{" ssl.truststore.location": "${env:HOME}"}"#).unwrap();
+    assert!(client::admit(&sent, None).unwrap_err().starts_with("ssl.truststore.location"));
+}
+
+#[test]
+fn a_password_in_a_url_is_a_secret() {
+    let url = [("sasl.oauthbearer.token.endpoint.url", "https://id:hunter2@idp.example.com/")];
+    assert!(!format!("{:?}", Properties::from_iter(url)).contains("hunter2"));
+}

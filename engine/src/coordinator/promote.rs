@@ -103,7 +103,11 @@ pub(super) async fn promote<D: Destination>(
                     coordinator
                         .handle_survey(&Arc::from(call.mirror.as_str()), survey, true)
                         .await?;
-                    coordinator.obstacle(call, &mut quiet).await?
+                    let acls = coordinator
+                        .sources
+                        .get(call.mirror.as_str())
+                        .and_then(|watched| watched.acls.obstacle());
+                    coordinator.obstacle(call, &mut quiet).await?.or(acls)
                 }
                 Err(error) => Some(source::unreachable(error)),
             };

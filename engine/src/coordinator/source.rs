@@ -53,7 +53,7 @@ pub(super) struct Interest {
 
 impl Interest {
     /// Surveys the source. The details of topics that are mirrored already are read only if `thorough`,
-    /// and so are the ACLs.
+    /// and the ACLs then or for a new topic.
     pub(super) async fn survey(
         &self,
         surveyor: &mut Surveyor,
@@ -65,7 +65,7 @@ impl Interest {
                 Err(_) => self.mirror.wants(topic) && !self.mirror.detached.contains(topic),
             };
         let mut survey = surveyor.survey(&self.mirrored, wanted).await?;
-        if thorough {
+        if thorough || !survey.details.is_empty() {
             survey.acls = Some(surveyor.acls(&survey.view).await);
         }
         Ok(survey)
@@ -349,7 +349,7 @@ impl<D: Destination> Coordinator<D> {
         if self.state.mirrors[mirror].source_cluster_id.as_ref() == Some(&survey.view.cluster_id) {
             watched.publish(Arc::clone(&survey.view));
             if let Some(reading) = survey.acls {
-                watched.acls.handle_reading(mirror, survey.view.asked_at, reading);
+                watched.acls.handle_reading(mirror, &survey.view, reading);
             }
         }
         watched.config_errors.retain(|topic, _| {

@@ -109,6 +109,9 @@ impl Inputs {
                 value.ok_or_else(|| failed(format!("{} has no key {entry:?}", path.display())))
             }
             Reference::Stored(name) => {
+                if !name.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+                    return Err(failed("that is not the name of a stored secret".into()));
+                }
                 // What is stored may have references of the other kinds, and so cannot loop.
                 let directory = self.stored.take();
                 let directory =

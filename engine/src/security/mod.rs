@@ -14,7 +14,7 @@ mod vault;
 mod verifier;
 
 pub use inputs::{Entries, Inputs, Reference, Reloading};
-pub use secret::{Secret, is_secret_key};
+pub use secret::{Secret, is_secret};
 pub use tls::{ClientAuth, TlsSettings, crypto_provider};
 pub use vault::Vault;
 

@@ -34,7 +34,8 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// Whether the value of `key` is a secret, with or without a listener's prefix.
-pub fn is_secret_key(key: &str) -> bool {
+/// Whether `value` is a secret. The key can have a listener's prefix.
+pub fn is_secret(key: &str, value: &str) -> bool {
     ["password", "secret", "jaas.config", "keystore.key"].iter().any(|end| key.ends_with(end))
+        || (key.ends_with(".url") && value.contains('@'))
 }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::{Reference, is_secret_key};
+use super::{Reference, is_secret};
 use crate::config::Properties;
 
 /// One file for each secret value of a mirror. Every method waits for the disk.
@@ -27,7 +27,7 @@ impl Vault {
     /// Makes each secret in `properties` durable here, and puts a reference in its place.
     pub fn seal(&self, properties: &Properties) -> io::Result<Properties> {
         let seal = |(key, value): (_, &str)| {
-            if is_secret_key(key) && !value.is_empty() && stored_name(value).is_none() {
+            if is_secret(key, value) && !value.is_empty() && stored_name(value).is_none() {
                 Ok((key, format!("${{stored:{}}}", self.store(value)?)))
             } else {
                 Ok((key, value.to_owned()))

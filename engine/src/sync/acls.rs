@@ -14,6 +14,9 @@ use crate::protocol::error_name;
 /// A source's ACLs, or why they are unknown. A source without an authorizer has `None`.
 pub type Reading = Result<Option<Vec<Acl>>, String>;
 
+/// The one reason that waiting does not cure.
+pub const FORBIDDEN: &str = "the mirror's principal needs DESCRIBE on the source's cluster";
+
 pub(super) async fn read(connection: &mut Connection) -> Result<Reading, ClientError> {
     let everything = DescribeAclsRequest::default()
         .with_resource_type_filter(Filter::ANY)
@@ -34,7 +37,7 @@ fn interpret(response: &DescribeAclsResponse) -> Reading {
         None => {}
         Some(ResponseError::SecurityDisabled) => return Ok(None),
         Some(ResponseError::ClusterAuthorizationFailed) => {
-            return Err("the mirror's principal needs DESCRIBE on the source's cluster".into());
+            return Err(FORBIDDEN.into());
         }
         Some(error) => return Err(format!("the source answers {}", error_name(error))),
     }
@@ -92,6 +95,11 @@ impl Scope<'_> {
     }
 }
 
+/// Such a copy names one topic.
+pub fn is_topic_grant(acl: &Acl) -> bool {
+    acl.resource == Resource::Topic && acl.permission == Permission::Allow
+}
+
 /// The claims that the mirror must make (`true`) and give up (`false`) to match `source`.
 pub fn plan(scope: &Scope<'_>, source: &[Acl], destination: &Acls) -> Vec<(Claim, bool)> {
     if scope.mirrored.is_empty() {
@@ -99,10 +107,12 @@ pub fn plan(scope: &Scope<'_>, source: &[Acl], destination: &Acls) -> Vec<(Claim
     }
     let claim = |acl| Claim { acl, mirror: Some(Arc::clone(scope.mirror)) };
     let wanted: BTreeSet<_> = source.iter().flat_map(|acl| scope.copies(acl)).map(claim).collect();
-    let stale = destination
-        .claims()
-        .difference(&wanted)
-        .filter(|claim| claim.mirror.as_ref() == Some(scope.mirror) && scope.follows(&claim.acl));
+    let stale = destination.claims().difference(&wanted).filter(|claim| match &claim.mirror {
+        Some(mirror) if mirror == scope.mirror => scope.follows(&claim.acl),
+        // A topic is in one mirror at a time, so another's grant on it is left from an earlier life.
+        Some(_) => is_topic_grant(&claim.acl) && scope.follows(&claim.acl),
+        None => false,
+    });
     (wanted.difference(destination.claims()).map(|claim| (claim.clone(), true)))
         .chain(stale.map(|claim| (claim.clone(), false)))
         .collect()
@@ -146,15 +156,20 @@ mod tests {
     }
 
     #[test]
-    fn only_its_own_acls_on_what_is_still_mirrored_are_deleted() {
+    fn only_copied_acls_on_what_is_still_mirrored_are_deleted() {
         let held = [
             ("ALLOW kept READ TOPIC a1", Some("east")),
             ("ALLOW gone READ TOPIC a1", Some("east")),
             ("ALLOW x READ TOPIC a1", Some("west")),
+            ("DENY x READ TOPIC a+", Some("west")),
+            ("ALLOW x READ GROUP g", Some("west")),
             ("ALLOW y READ TOPIC a1", None),
             ("ALLOW x READ TOPIC b", Some("east")),
             ("DENY x READ TOPIC *", Some("east")),
         ];
-        assert_eq!(planned(&[held[0].0], &held, "*"), [(Acl::parse(held[1].0), false)]);
+        assert_eq!(
+            planned(&[held[0].0], &held, "*"),
+            [1, 2].map(|at| (Acl::parse(held[at].0), false))
+        );
     }
 }
