@@ -445,6 +445,8 @@ fn secrets_stay_in_their_own_files() {
     assert!(!refused.stderr.contains("altered-secret"));
     alter("M required username=a password=altered-secret;").success();
     assert_only_the_vault_has("altered-secret", &node);
+    let moved = format!("alter --mirror other --set bootstrap.servers={}", node.address());
+    node.ask(&moved).assert_failure(1, "set sasl.jaas.config again");
     node.change("delete --mirror other");
     assert_eq!(fs::read_dir(node.data_dir().join("mirror-secrets")).unwrap().count(), 1);
 }

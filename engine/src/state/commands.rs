@@ -10,6 +10,7 @@ use crate::config::{
 };
 use crate::id::is_legal_name;
 use crate::protocol::admin::{AlterMirror, Refusal};
+use crate::security::is_secret;
 
 /// The mirror that a node is started with.
 const DEFAULT_MIRROR: &str = "default";
@@ -202,7 +203,22 @@ impl State {
         }
         let kept =
             mirror.config.iter().filter(|(key, _)| !delete.iter().any(|gone| gone.trim() == *key));
-        let (properties, mut mirror) = (kept.chain(set.iter()).collect(), mirror.clone());
+        // Otherwise the caller could have a password that it does not know sent to a server of its own.
+        let moved = set.iter().find(|&(key, value)| {
+            (key == "bootstrap.servers" || key.ends_with(".url"))
+                && mirror.config.get(key) != Some(value)
+        });
+        let kept: Vec<_> = kept.filter(|(key, _)| set.get(key).is_none()).collect();
+        let login = kept.iter().find(|(key, value)| {
+            key.starts_with("sasl.") && !key.ends_with(".url") && is_secret(key, value)
+        });
+        if let Some(((address, _), (secret, _))) = moved.zip(login) {
+            refuse!(
+                "a stored login is not sent to a new address; set {secret} again along with {address}"
+            );
+        }
+        let (properties, mut mirror) =
+            (kept.into_iter().chain(set.iter()).collect(), mirror.clone());
         self.configure(name, &mut mirror, &properties)?;
         Ok(vec![Change::Mirror(Arc::clone(name), Some(mirror))])
     }
