@@ -65,15 +65,14 @@ impl<D: Destination> Coordinator<D> {
         else {
             return;
         };
-        let held = self.destination.acls();
+        let (held, catalog) = (self.destination.acls(), self.destination.catalog());
         // A mirror that was deleted and made again has forgotten its topics, but their grants remain.
         let granted = held
             .claims()
             .iter()
             .filter(|claim| claim.mirror.as_ref() == Some(mirror) && is_topic_grant(&claim.acl));
-        let granted = granted
-            .map(|claim| &claim.acl.name)
-            .filter(|topic| self.destination.catalog().topic(topic).is_some());
+        let granted =
+            granted.map(|claim| &claim.acl.name).filter(|topic| catalog.topic(topic).is_some());
         let topics = self.state.topics_of(mirror).map(|(topic, _)| topic).chain(granted);
         let mut failed_over: Vec<_> =
             topics.filter(|topic| mirrored.binary_search(topic).is_err()).cloned().collect();

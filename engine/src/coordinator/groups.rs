@@ -195,25 +195,21 @@ impl<D: Destination> Coordinator<D> {
         }
         let now = Instant::now();
         let running = self.placement.laggards().await;
-        let cluster =
-            |name: &str| self.state.mirrors.get(name).map(|record| &record.source_cluster_id);
         // A partition that is paused, failed or failed over holds offsets back until the source is seen to
         // be alive since. Otherwise, failing over topic by topic would release what the first ones lack.
         self.placement.halted.retain(|_, (halted, since)| {
             let others = running
                 .iter()
-                .filter(|laggard| cluster(&laggard.mirror) == cluster(&halted.mirror));
-            cluster(&halted.mirror).is_some()
+                .filter(|laggard| self.state.share_source(&laggard.mirror, &halted.mirror));
+            self.state.mirrors.contains_key(&halted.mirror)
                 && others.map(|laggard| laggard.complete_at).min().flatten() < Some(*since)
         });
         for mirror in busy {
             let laggards =
                 running.iter().chain(self.placement.halted.values().map(|(halted, _)| halted));
             // An application's output can be in another mirror of the same cluster.
-            let cluster =
-                |name: &str| self.state.mirrors.get(name).map(|record| &record.source_cluster_id);
             let oldest = laggards
-                .filter(|laggard| cluster(&laggard.mirror) == cluster(&mirror))
+                .filter(|laggard| self.state.share_source(&laggard.mirror, &mirror))
                 .min_by_key(|laggard| laggard.complete_at);
             let sync =
                 &mut self.sources.get_mut(&mirror).expect("it was there a moment ago").groups;
@@ -269,10 +265,8 @@ impl<D: Destination> Coordinator<D> {
             return;
         }
         // After a power loss, no commit may be there whose output is not.
-        let cluster =
-            |name: &str| self.state.mirrors.get(name).map(|record| &record.source_cluster_id);
         let copies = self.state.topics.iter().filter(|(_, topic)| {
-            !topic.mirror.removed && cluster(&topic.mirror.name) == cluster(mirror)
+            !topic.mirror.removed && self.state.share_source(&topic.mirror.name, mirror)
         });
         let logs = copies
             .filter_map(|(name, _)| catalog.topic(name))

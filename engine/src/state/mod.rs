@@ -112,6 +112,12 @@ impl State {
         Some(Entry { name, topic, key, record })
     }
 
+    /// Whether two mirrors copy from the same cluster, as far as is known.
+    pub fn share_source(&self, one: &str, other: &str) -> bool {
+        let cluster = |name| self.mirrors.get(name).map(|record| &record.source_cluster_id);
+        cluster(one) == cluster(other)
+    }
+
     /// Whether a topic is the node's own: it is no mirror's, or wholly failed over.
     pub fn is_own(&self, topic: &str) -> bool {
         self.entries_of(topic).all(|entry| entry.record.state == PartitionState::Stopped)
