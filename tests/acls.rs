@@ -7,8 +7,8 @@ use kafka_protocol::messages::{
     CreateAclsRequest, DeleteTopicsRequest, FindCoordinatorRequest, TopicName,
 };
 use kmirror_harness::{
-    Cluster, Node, Port, Release, Tool, Wire, assert_mirrored, read_batches, run_briefly, wait_for,
-    wait_until,
+    Client, Cluster, Node, Port, Release, Tool, Wire, assert_mirrored, read_batches, run_briefly,
+    wait_for, wait_until,
 };
 
 use crate::fixtures::{blank_node, small_copy};
@@ -50,37 +50,39 @@ const TABLE: [(&[&str], usize); 20] = [
     ),
 ];
 
-/// A broker that is set up as [`guarded_node`] is, and its SASL port.
-static KAFKA: LazyLock<(Cluster, Port)> = LazyLock::new(|| {
-    let port = Port::reserve();
+const SASL: &str = "SASL_PLAINTEXT";
+
+/// A broker that is set up as [`guarded_node`] is.
+static KAFKA: LazyLock<Cluster> = LazyLock::new(|| {
     let users =
         (0..TABLE.len()).map(|row| format!("u{row}")).chain(["writer".into(), "barred".into()]);
     let users: String =
         users.map(|user| format!(r#" user_{user}="{}""#, password(&user))).collect();
-    let kafka = Cluster::builder(Release::LATEST)
-        .extra_listener(&format!("SASL_PLAINTEXT://{}", port.address()))
+    Cluster::builder(Release::LATEST)
+        .listener(SASL, SASL)
         .property(
             "authorizer.class.name",
             "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
-        )
-        .property(
-            "listener.security.protocol.map",
-            "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT",
         )
         .property("super.users", "User:ANONYMOUS")
         .property("sasl.enabled.mechanisms", "PLAIN")
         .property(
             "listener.name.sasl_plaintext.plain.sasl.jaas.config",
             &format!("org.apache.kafka.common.security.plain.PlainLoginModule required{users};"),
-        );
-    (kafka.start(), port)
+        )
+        .start()
 });
+
+/// A super user's client and the SASL address, of Kafka and of a node.
+fn both_sides<'a>(node: &Node, port: &'a Port) -> [(Client, &'a str); 2] {
+    [(KAFKA.client(), KAFKA.broker(1).listener(SASL)), (node.client(), port.address())]
+}
 
 #[test]
 fn every_request_is_allowed_or_denied_as_kafka_does_it() {
-    let ((kafka, kafka_port), port) = (&*KAFKA, Port::reserve());
+    let port = Port::reserve();
     let node = guarded_node(&port).start();
-    let sides = [(kafka.client(), kafka_port), (node.client(), &port)];
+    let sides = both_sides(&node, &port);
     for (client, _) in &sides {
         client.create_topic(TOPIC, 1, &[]);
         let mut admin = Wire::connect(client.address());
@@ -91,9 +93,9 @@ fn every_request_is_allowed_or_denied_as_kafka_does_it() {
     for (row, (lines, _)) in TABLE.into_iter().enumerate() {
         let user = format!("u{row}");
         add_user(&node, &user);
-        let [expected, found] = sides.each_ref().map(|(client, port)| {
+        let [expected, found] = sides.each_ref().map(|(client, address)| {
             grant(&mut Wire::connect(client.address()), &user, lines);
-            probes::refusals(&mut log_in(port.address(), &user))
+            probes::refusals(&mut log_in(address, &user))
         });
         let differences: Vec<_> =
             found.iter().zip(&expected).filter(|(one, other)| one != other).collect();
@@ -106,8 +108,8 @@ fn every_request_is_allowed_or_denied_as_kafka_does_it() {
     let delete = DeleteTopicsRequest::default()
         .with_topic_names(vec![TopicName(TOPIC.into())])
         .with_timeout_ms(60_000);
-    for (_, port) in sides {
-        let code = |user| log_in(port.address(), user).call(5, &delete).responses[0].error_code;
+    for (_, address) in sides {
+        let code = |user| log_in(address, user).call(5, &delete).responses[0].error_code;
         assert_eq!(["u0", "u3", "u4"].map(code), [29, 29, 0]);
     }
 }
@@ -152,7 +154,7 @@ fn wait_for_sync(node: &Node) {
 
 #[test]
 fn synced_acls_follow_the_source_and_decide_who_writes_after_a_failover() {
-    let ((kafka, kafka_port), port) = (&*KAFKA, Port::reserve());
+    let (kafka, port) = (&*KAFKA, Port::reserve());
     let (source, mut admin) = (kafka.client(), Wire::connect(kafka.address()));
     source.create_topic("synced", 1, &[]);
     grant(
@@ -189,10 +191,10 @@ fn synced_acls_follow_the_source_and_decide_who_writes_after_a_failover() {
     node.kill_and_start();
     for (user, may_write) in [("writer", true), ("barred", false)] {
         add_user(&node, user);
-        for (client, port) in [(kafka.client(), kafka_port), (node.client(), &port)] {
+        for (client, address) in both_sides(&node, &port) {
             let sent = client
                 .producer(&[
-                    ("bootstrap.servers", port.address()),
+                    ("bootstrap.servers", address),
                     ("security.protocol", "SASL_PLAINTEXT"),
                     ("sasl.mechanism", "PLAIN"),
                     ("sasl.jaas.config", &jaas("PLAIN", user, &password(user))),

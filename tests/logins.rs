@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Command;
 
 use kafka_protocol::messages::{ApiVersionsRequest, SaslHandshakeRequest};
-use kmirror_harness::{Outcome, PATIENCE, Port, Scratch, Wire, kcat, run_briefly, wait_until};
+use kmirror_harness::{Authority, Outcome, PATIENCE, Port, Wire, kcat, run_briefly, wait_until};
 
 use crate::fixtures::{BINARY, blank_node};
 use crate::guarded::{
@@ -24,50 +24,24 @@ fn kcat_read(port: &Port, settings: &[String]) -> Outcome {
     kcat(port.address(), &arguments)
 }
 
-/// librdkafka's settings for TLS, with the certificate `name` if there is one.
-fn tls_settings(directory: &Path, name: Option<&str>) -> Vec<String> {
-    let directory = directory.display();
+/// librdkafka's settings for TLS. `identity` is the path of a key and a certificate, less the ending.
+fn tls_settings(ca: &Authority, identity: Option<String>) -> Vec<String> {
     let mut settings =
-        vec!["security.protocol=ssl".into(), format!("ssl.ca.location={directory}/ca.pem")];
-    settings.extend(name.map(|name| format!("ssl.key.location={directory}/{name}.key")));
-    settings.extend(name.map(|name| format!("ssl.certificate.location={directory}/{name}.pem")));
+        vec!["security.protocol=ssl".into(), format!("ssl.ca.location={}", ca.path("ca.crt"))];
+    settings.extend(identity.iter().flat_map(|path| {
+        [format!("ssl.key.location={path}.key"), format!("ssl.certificate.location={path}.crt")]
+    }));
     settings
-}
-
-/// Makes `NAME.pem` and `NAME.key`, signed by `ca.pem` unless it is a CA itself.
-fn certify(directory: &Path, name: &str, subject: &str) {
-    let mut command = Command::new("openssl");
-    command
-        .current_dir(directory)
-        .args("req -x509 -utf8 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256".split(' '));
-    command.args([
-        "-subj",
-        subject,
-        "-keyout",
-        &format!("{name}.key"),
-        "-out",
-        &format!("{name}.pem"),
-    ]);
-    if !name.ends_with("ca") {
-        command.args("-CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1".split(' '));
-        command.args(["-addext", "basicConstraints=CA:FALSE"]);
-    }
-    run_briefly(&mut command).success();
-    let both =
-        ["key", "pem"].map(|part| fs::read(directory.join(format!("{name}.{part}"))).unwrap());
-    fs::write(directory.join(format!("{name}.both")), both.concat()).unwrap();
 }
 
 #[test]
 fn stock_clients_log_in_with_each_mechanism_and_no_password_is_kept_or_logged() {
-    let (files, plain, tls) = (Scratch::create(), Port::reserve(), Port::reserve());
-    certify(files.path(), "ca", "/CN=ca");
-    certify(files.path(), "node", "/CN=node");
-    let path = |name: &str| files.path().join(name).display().to_string();
+    let (ca, plain, tls) = (Authority::create(), Port::reserve(), Port::reserve());
+    ca.issue_to("node", "/CN=node");
     let node = guarded_node(&plain)
         .listener(&format!("OUTER://{}", tls.address()))
         .set("listener.security.protocol.map", "OUTER:SASL_SSL")
-        .set("listener.name.outer.ssl.keystore.location", &path("node.both"))
+        .set("listener.name.outer.ssl.keystore.location", &ca.path("node.pem"))
         .start();
     add_user(&node, "ann");
     grant(
@@ -87,7 +61,7 @@ fn stock_clients_log_in_with_each_mechanism_and_no_password_is_kept_or_logged() 
                         ("sasl.mechanism", mechanism),
                         ("sasl.jaas.config", &jaas(mechanism, user, password)),
                         ("ssl.truststore.type", "PEM"),
-                        ("ssl.truststore.location", &path("ca.pem")),
+                        ("ssl.truststore.location", &ca.path("ca.crt")),
                     ])
                     .try_send("door", 0, [mechanism])
             };
@@ -100,7 +74,7 @@ fn stock_clients_log_in_with_each_mechanism_and_no_password_is_kept_or_logged() 
             let settings = [
                 format!("security.protocol={protocol}"),
                 format!("sasl.mechanism={mechanism}"),
-                format!("ssl.ca.location={}", path("ca.pem")),
+                format!("ssl.ca.location={}", ca.path("ca.crt")),
                 "sasl.username=ann".into(),
                 format!("sasl.password={}", password("ann")),
             ];
@@ -117,22 +91,15 @@ fn stock_clients_log_in_with_each_mechanism_and_no_password_is_kept_or_logged() 
 
 #[test]
 fn a_certificate_names_its_principal_as_java_does_and_the_nodes_own_is_reloaded() {
-    let (files, port) = (Scratch::create(), Port::reserve());
+    let (ca, port) = (Authority::create(), Port::reserve());
     let subject = "/C=DE/O=Shop, Inc./OU=a=b/CN=Zoë #1/emailAddress=z@x";
-    for (name, subject) in [
-        ("ca", "/CN=ca"),
-        ("node", "/CN=node"),
-        ("zoe", subject),
-        ("bob", "/CN=bob"),
-        ("own-ca", "/CN=ca"),
-    ] {
-        certify(files.path(), name, subject);
+    for (name, subject) in [("node", "/CN=node"), ("zoe", subject), ("bob", "/CN=bob")] {
+        ca.issue_to(name, subject);
     }
-    let path = |name: &str| files.path().join(name).display().to_string();
     let node = blank_node()
         .listener(&format!("SSL://{}", port.address()))
-        .set("ssl.keystore.location", &path("node.both"))
-        .set("ssl.truststore.location", &path("ca.pem"))
+        .set("ssl.keystore.location", &ca.path("node.pem"))
+        .set("ssl.truststore.location", &ca.path("ca.crt"))
         .set("ssl.client.auth", "required")
         .set("super.users", "User:ANONYMOUS")
         .start();
@@ -146,25 +113,27 @@ fn a_certificate_names_its_principal_as_java_does_and_the_nodes_own_is_reloaded(
                 ("bootstrap.servers", port.address()),
                 ("security.protocol", "SSL"),
                 ("ssl.truststore.type", "PEM"),
-                ("ssl.truststore.location", &path("ca.pem")),
+                ("ssl.truststore.location", &ca.path("ca.crt")),
                 ("ssl.keystore.type", "PEM"),
-                ("ssl.keystore.location", &path(&format!("{name}.both"))),
+                ("ssl.keystore.location", &ca.path(&format!("{name}.pem"))),
             ])
             .try_send("door", 0, [name])
     };
     assert_eq!(send("zoe"), Ok(vec![0]));
     assert!(send("bob").unwrap_err().contains("AuthorizationException"));
-    let read = |name| kcat_read(&port, &tls_settings(files.path(), name));
-    assert_eq!(read(Some("zoe")).success(), "zoe\n");
-    for (name, reason) in
-        [(None, "peer sent no certificates"), (Some("own-ca"), "invalid peer certificate")]
-    {
-        let outcome = read(name);
+    let read = |identity| kcat_read(&port, &tls_settings(&ca, identity));
+    assert_eq!(read(Some(ca.path("zoe"))).success(), "zoe\n");
+    let stranger = Authority::create();
+    for (identity, reason) in [
+        (None, "peer sent no certificates"),
+        (Some(stranger.path("ca")), "invalid peer certificate"),
+    ] {
+        let outcome = read(identity);
         assert_eq!((outcome.code, &*outcome.stdout), (Some(1), ""));
         wait_until(reason, || node.log().contains(reason));
     }
 
-    certify(files.path(), "node", "/CN=renewed");
+    ca.issue_to("node", "/CN=renewed");
     let show =
         || run_briefly(Command::new("openssl").args(["s_client", "-connect", port.address()]));
     wait_until("the new certificate", || show().stdout.contains("renewed"));
@@ -172,21 +141,21 @@ fn a_certificate_names_its_principal_as_java_does_and_the_nodes_own_is_reloaded(
 
 #[test]
 fn a_requested_certificate_is_mapped_to_a_user_and_none_is_anonymous() {
-    let (files, port) = (Scratch::create(), Port::reserve());
-    for (name, subject) in [("ca", "/CN=ca"), ("node", "/CN=node"), ("ann", "/O=Shop/CN=Ann")] {
-        certify(files.path(), name, subject);
+    let (ca, port) = (Authority::create(), Port::reserve());
+    for (name, subject) in [("node", "/CN=node"), ("ann", "/O=Shop/CN=Ann")] {
+        ca.issue_to(name, subject);
     }
-    let path = |name: &str| files.path().join(name).display().to_string();
     let node = blank_node()
         .listener(&format!("SSL://{}", port.address()))
         .set("mirror.io.backend", "epoll")
-        .set("ssl.keystore.location", &path("node.both"))
-        .set("ssl.truststore.location", &path("ca.pem"))
+        .set("ssl.keystore.location", &ca.path("node.pem"))
+        .set("ssl.truststore.location", &ca.path("ca.crt"))
         .set("ssl.client.auth", "requested")
         .set("ssl.principal.mapping.rules", "RULE:CN=(.*),O=Shop/$1/L")
         .set("super.users", "User:ann")
         .start();
-    let read = |name| kcat_read(&port, &tls_settings(files.path(), name));
+    let read =
+        |name: Option<_>| kcat_read(&port, &tls_settings(&ca, name.map(|name| ca.path(name))));
     // Only a client that may see the topic learns that there is none.
     read(Some("ann")).assert_failure(1, "Unknown topic");
     read(None).assert_failure(1, "Topic authorization failed");

@@ -31,17 +31,30 @@ impl Authority {
 
     /// Runs a command, whose words have no spaces, among its files.
     pub fn run(&self, line: &str) {
+        run(&mut self.command(line)).success();
+    }
+
+    fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(words.next().expect("a program"));
-        run(command.args(words).current_dir(self.0.path())).success();
+        command.args(words).current_dir(self.0.path());
+        command
     }
 
     /// Writes `NAME.key`, `NAME.crt`, and `NAME.pem` with both. It is for `CN=NAME` and has one
     /// `extension` in OpenSSL's syntax. With 0 `days` it lasts a second.
     pub fn issue(&self, name: &str, extension: &str, days: i32) {
-        self.run(&format!(
-            "openssl req {NEW_KEY} -keyout {name}.key -out {name}.csr -subj /CN={name}"
-        ));
+        self.issue_with(name, &format!("/CN={name}"), extension, days);
+    }
+
+    /// As [`Self::issue`], for a server on loopback or a client. `subject` is in OpenSSL's syntax.
+    pub fn issue_to(&self, name: &str, subject: &str) {
+        self.issue_with(name, subject, "subjectAltName=IP:127.0.0.1", 30);
+    }
+
+    fn issue_with(&self, name: &str, subject: &str, extension: &str, days: i32) {
+        let line = format!("openssl req -utf8 {NEW_KEY} -keyout {name}.key -out {name}.csr");
+        run(self.command(&line).args(["-subj", subject])).success();
         self.sign(name, extension, days);
         let both = self.text(&format!("{name}.key")) + &self.text(&format!("{name}.crt"));
         fs::write(self.path(&format!("{name}.pem")), both).expect("write a PEM file");

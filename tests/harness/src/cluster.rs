@@ -35,8 +35,6 @@ const DEFAULTS: [(&str, &str); 13] = [
 pub struct ClusterBuilder {
     release: Release,
     broker_count: usize,
-    /// Each has a comma before it.
-    extra_listeners: String,
     properties: Vec<(String, String)>,
     broker_properties: Vec<(i32, String, String)>,
     /// The name and protocol of each listener besides the plaintext one.
@@ -49,12 +47,6 @@ impl ClusterBuilder {
     /// How many brokers to start; one by default.
     pub fn brokers(mut self, count: usize) -> Self {
         self.broker_count = count;
-        self
-    }
-
-    /// Gives a single broker another listener, `NAME://HOST:PORT`.
-    pub fn extra_listener(mut self, entry: &str) -> Self {
-        self.extra_listeners += &format!(",{entry}");
         self
     }
 
@@ -136,7 +128,6 @@ impl Cluster {
         let builder = ClusterBuilder {
             release,
             broker_count: 1,
-            extra_listeners: String::new(),
             properties: Vec::new(),
             broker_properties: Vec::new(),
             listeners: Vec::new(),
@@ -241,8 +232,7 @@ impl Cluster {
     /// The properties that make a broker itself and a member of this cluster.
     fn identity(&self, broker: &Broker) -> Vec<(&'static str, String)> {
         let quorum = self.quorum.address();
-        let mut listeners =
-            format!("PLAINTEXT://{}{}", broker.address(), self.settings.extra_listeners);
+        let mut listeners = format!("PLAINTEXT://{}", broker.address());
         let mut protocols = "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT".to_owned();
         for (name, protocol) in &self.settings.listeners {
             listeners += &format!(",{name}://{}", broker.listener(name));
