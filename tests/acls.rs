@@ -4,14 +4,14 @@ use std::sync::LazyLock;
 use std::time::Instant;
 
 use kafka_protocol::messages::{
-    CreateAclsRequest, DeleteTopicsRequest, FindCoordinatorRequest, TopicName,
+    ApiKey, CreateAclsRequest, DeleteTopicsRequest, FindCoordinatorRequest, TopicName,
 };
 use kmirror_harness::{
-    Client, Cluster, Node, Port, Release, Tool, Wire, assert_mirrored, read_batches, run_briefly,
-    wait_for, wait_until,
+    Action, Client, Cluster, Node, Outcome, Port, Proxy, Release, Tool, Wire, assert_mirrored,
+    read_batches, run_briefly, wait_for, wait_until,
 };
 
-use crate::fixtures::{blank_node, small_copy};
+use crate::fixtures::{attach, blank_node, node_with, small_copy, source_with};
 use crate::guarded::{acl, acls_of, add_user, grant, guarded_node, jaas, log_in, password};
 use crate::probes::{self, TOPIC};
 
@@ -254,4 +254,95 @@ fn a_source_without_an_authorizer_is_no_error() {
     let (_kafka, _source, node) = small_copy("no-authorizer");
     wait_for_sync(&node);
     assert_eq!(node.describe()[0].acl_sync_error, None);
+}
+
+/// Gives a source more ACLs.
+fn add_acls(source: &Node, user: &str, lines: &[&str]) {
+    let creations = lines.iter().map(|line| acl(user, line)).collect();
+    let request = CreateAclsRequest::default().with_creations(creations);
+    let answer = Wire::connect(source.address()).call(3, &request);
+    assert!(answer.results.iter().all(|result| result.error_code == 0));
+}
+
+/// Waits until `user` has the ACL `line`, and returns all that the user has at that moment.
+fn acls_with(node: &Node, user: &str, line: &str) -> Vec<String> {
+    let read = || acls_of(&mut Wire::connect(node.address()), user);
+    wait_for(line, read, |acls| acls.iter().any(|acl| acl == line))
+}
+
+#[test]
+fn a_new_topic_gets_its_grants_between_two_syncs_and_never_without_its_denial() {
+    let (mut source, client) = node_with("new-first", 1);
+    client.create_topic("older", 1, &[]);
+    add_acls(&source, "ann", &["ALLOW WRITE TOPIC *", "DENY WRITE TOPIC older"]);
+    let node = blank_node()
+        .set("mirror.metadata.refresh.interval.ms", "3600000")
+        .mirror(source.address(), "new-.*")
+        .start();
+    let mut expected = acls_with(&node, "ann", "ALLOW WRITE TOPIC new-first");
+
+    for topic in ["older", "later", "new-found"] {
+        let lines = ["ALLOW", "DENY"].map(|permission| format!("{permission} WRITE TOPIC {topic}"));
+        if topic != "older" {
+            add_acls(&source, "ann", &[&lines[1]]);
+            client.create_topic(topic, 1, &[]);
+        }
+        match topic {
+            // A mirror that has lost its connection looks at the source, and discovers the topic.
+            "new-found" => source.kill_and_start(),
+            _ => _ = node.change(&format!("add --mirror default --topic {topic}")),
+        }
+        expected.extend(lines.clone());
+        expected.sort();
+        assert_eq!(acls_with(&node, "ann", &lines[0]), expected);
+    }
+    // So no grant was stored before its denial, however briefly.
+    assert_eq!(read_batches(&node.partition_dir("__kmirror_acls", 0)).len(), 4);
+}
+
+#[test]
+fn an_acl_sync_error_holds_up_a_promotion_and_a_failover_mentions_it() {
+    let (kafka, source) = source_with("unsynced-acls", 1);
+    let proxy = Proxy::start(&kafka);
+    proxy.intercept(|response| {
+        if response.api_key == ApiKey::DescribeAcls as i16 {
+            // The error code follows the header and the throttle time.
+            response.bytes[9..11].copy_from_slice(&(-1_i16).to_be_bytes());
+        }
+        Action::Forward
+    });
+    let node = blank_node().mirror(proxy.address(), "unsynced-acls").start();
+    assert_mirrored(&source, &node, "unsynced-acls");
+    let promote = "promote --mirror default --all --quiet-period 100ms";
+    let reason = "the ACLs are not synced: the source answers UNKNOWN_SERVER_ERROR";
+    let attempt = || node.ask(&format!("{promote} --timeout 2s"));
+    let is_settled = |outcome: &Outcome| outcome.code == Some(0) || outcome.stderr.contains(reason);
+    wait_for("the obstacle", attempt, is_settled).assert_failure(1, reason);
+    let notes = node.change("failover --mirror default --all --dry-run").notes;
+    assert!(notes.iter().any(|note| note == reason), "{notes:?}");
+
+    proxy.heal();
+    assert_eq!(node.change(promote).notes, [""; 0]);
+}
+
+#[test]
+fn a_mirror_that_is_made_again_drops_the_earlier_grants_on_its_own_topics_only() {
+    for name in ["first", "second"] {
+        let (source, client) = node_with("again", 1);
+        client.create_topic("apart", 1, &[]);
+        add_acls(&source, "ann", &["ALLOW WRITE TOPIC a+", "DENY READ TOPIC a+"]);
+        let node = blank_node().start();
+        attach(&node, "first", source.address(), "again,apart");
+        acls_with(&node, "ann", "ALLOW WRITE TOPIC again");
+        node.change("failover --mirror first --all");
+        node.change("delete --mirror first");
+
+        let (other, _client) = node_with("again", 1);
+        add_acls(&other, "ann", &["ALLOW DESCRIBE TOPIC again"]);
+        attach(&node, name, other.address(), "again");
+        assert_eq!(
+            acls_with(&node, "ann", "ALLOW DESCRIBE TOPIC again"),
+            ["ALLOW DESCRIBE TOPIC again", "ALLOW WRITE TOPIC apart", "DENY READ TOPIC a+"]
+        );
+    }
 }

@@ -26,10 +26,14 @@ impl AclSync {
         self.read_error.clone().or_else(|| self.store_error.clone())
     }
 
+    /// What a failover says of the ACLs that it freezes.
+    pub(super) fn note(&self) -> Option<String> {
+        Some(format!("the ACLs are not synced: {}", self.error()?))
+    }
+
     /// What a promotion waits to be over, since it would freeze ACLs that are stale.
     pub(super) fn obstacle(&self) -> Option<String> {
-        let error = self.error().filter(|error| error != FORBIDDEN)?;
-        Some(format!("the ACLs are not synced: {error}"))
+        self.note().filter(|note| !note.ends_with(FORBIDDEN))
     }
 
     /// A promotion's reading can overtake the watcher's, so only the newest counts.

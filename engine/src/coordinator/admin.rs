@@ -183,6 +183,8 @@ impl<D: Destination> Coordinator<D> {
             self.sync_offsets().await;
         }
         notes.extend(self.offsets_note(call));
+        notes
+            .extend(self.sources.get(call.mirror.as_str()).and_then(|watched| watched.acls.note()));
         let mut outcome =
             Outcome { notes, ..self.conclude(changes, &topics, &[], call.dry_run).await? };
         if call.dry_run {

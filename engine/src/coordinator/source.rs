@@ -205,10 +205,17 @@ impl Drop for Watched {
 /// Looks at the source when asked to, and thoroughly once in each `interval`.
 async fn keep_surveying(setup: ReaderSetup, mut surveyor: Surveyor, interval: Duration) {
     let ReaderSetup { source, serial, interest: current, observations, .. } = setup;
-    let (mut failures, mut due) = (0, Instant::now());
+    let (mut failures, mut due, mut surveyed) = (0, Instant::now(), Vec::new());
     loop {
         let (interest, thorough) = (current.borrow().clone(), Instant::now() >= due);
-        let survey = interest.survey(&mut surveyor, thorough).await;
+        let mut survey = interest.survey(&mut surveyor, thorough).await;
+        // A topic that `add` has brought gets no grants until the ACLs are read again.
+        if let Ok(survey) = &mut survey
+            && std::mem::replace(&mut surveyed, interest.mirrored) != surveyed
+            && survey.acls.is_none()
+        {
+            survey.acls = Some(surveyor.acls(&survey.view).await);
+        }
         failures = if survey.is_ok() { 0 } else { u32::saturating_add(failures, 1) };
         if thorough && survey.is_ok() {
             due = Instant::now() + interval;
@@ -289,6 +296,9 @@ impl<D: Destination> Coordinator<D> {
                         self.observations.clone(),
                     )
                 });
+            if interest.mirrored.len() > watched.setup.interest.borrow().mirrored.len() {
+                watched.source.refresh.notify_one();
+            }
             watched.setup.interest.replace(interest);
             self.sources.insert(Arc::clone(name), watched);
         }
