@@ -191,11 +191,14 @@ fn mechanisms(text: &str) -> Result<Vec<LoginMechanism>, String> {
 #[derive(Clone, Copy, Debug)]
 pub struct ClientLimits {
     pub connections_max: usize,
+    pub connections_per_address_max: usize,
     /// For all requests together, as received and as decoded.
     pub request_bytes_max: usize,
     pub idle_max: Duration,
     /// For the TLS handshake and the login together.
     pub login_time_max: Duration,
+    /// For a request to arrive, not counting its wait for memory.
+    pub receive_time_max: Duration,
 }
 
 impl ClientLimits {
@@ -203,11 +206,21 @@ impl ClientLimits {
         let most = i32::MAX as usize;
         Ok(Self {
             connections_max: read.number("max.connections", 1..=most)?.unwrap_or(4096),
+            connections_per_address_max: read
+                .number("max.connections.per.ip", 1..=most)?
+                .unwrap_or(most),
             request_bytes_max: read
                 .number("queued.max.request.bytes", 1 << 20..=most)?
                 .unwrap_or(128 << 20),
             idle_max: read.millis("connections.max.idle.ms", 600_000)?,
             login_time_max: read.millis("mirror.authentication.timeout.ms", 10_000)?,
+            // A Java client gives up on a request after as long.
+            receive_time_max: read.millis("mirror.request.receive.timeout.ms", 30_000)?,
         })
+    }
+
+    /// How long a client may stall within a request, or hold memory that others wait for.
+    pub fn patience(&self) -> Duration {
+        self.receive_time_max / 3
     }
 }

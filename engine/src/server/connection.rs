@@ -3,16 +3,18 @@
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{HeaderVersion, Request};
 use kmirror_io::{Closer, Stream};
 
+use super::budget::Lease;
 use super::groups::join::Caller;
 use super::groups::{inspect, join, offsets};
-use super::limits::{Lease, PENDING_WRITES_MAX, Shape};
-use super::request::{End, Raw};
+use super::limits::{PENDING_WRITES_AGE_MAX, PENDING_WRITES_MAX, Shape};
+use super::request::{Announced, End, Raw, while_holding};
 use super::{
     Accepted, Endpoint, Service, acls, alter_configs, delete_records, describe_configs, fetch,
     find_coordinator, init_producer_id, list_offsets, login, metadata, offset_for_leader_epoch,
@@ -23,15 +25,15 @@ use crate::protocol::admin::{self, Json, to_json};
 use crate::protocol::{encode_fetch_response, frame};
 
 pub(super) async fn serve(service: Rc<Service>, accepted: Accepted) {
-    let Accepted { socket, peer, listener, place: _place } = accepted;
+    let Accepted { socket, peer, listener, account } = accepted;
     let conversation = async {
         let mut stream = Stream::adopt(socket, service.budget.limits.idle_max)?;
         let principal = login::identify(&service, &listener, &mut stream).await?;
         let is_free = service.super_users.as_ref().is_none_or(|users| users.contains(&principal));
         let requester = (!is_free).then(|| Arc::new(Requester { principal, host: peer.ip() }));
-        let endpoint = Endpoint { service, advertised: listener.advertised(), requester };
+        let endpoint = Endpoint { service, advertised: listener.advertised(), requester, account };
         let mut client =
-            Client { endpoint, stream, peer, reader: fetch::Reader::default(), writes: Vec::new() };
+            Client { endpoint, stream, peer, reader: fetch::Reader::default(), pending: None };
         // A connection that never logs in does not pay for the room that the handlers take.
         Box::pin(async {
             loop {
@@ -50,33 +52,69 @@ struct Client {
     stream: Stream,
     peer: SocketAddr,
     reader: fetch::Reader,
-    /// Produce requests whose batches are appended, with their correlation IDs and versions.
-    writes: Vec<(i32, i16, Lease, produce::Appended)>,
+    pending: Option<Pending>,
+}
+
+/// Produce requests whose batches are appended, and which will share a sync.
+struct Pending {
+    since: Instant,
+    /// With their correlation IDs and versions.
+    writes: Vec<(i32, i16, produce::Appended)>,
+    /// For their fields, so they are answered before the connection waits for memory.
+    lease: Lease,
 }
 
 impl Client {
     async fn exchange(&mut self) -> Result<(), End> {
-        let mut raw = Raw::read(&mut self.stream, &self.endpoint.budget, Shape::of).await?;
-        if raw.key != ProduceRequest::KEY {
-            self.acknowledge_writes().await?;
-            let response = respond(self, &mut raw).await?;
-            return Ok(self.stream.send(response).await?);
+        let announced =
+            Announced::read(&mut self.stream, self.endpoint.budget.limits, Shape::of).await?;
+        let lease = match self.endpoint.account.try_take(announced.need()) {
+            Some(lease) => lease,
+            None => {
+                self.acknowledge_writes(&Lease::default()).await?;
+                self.endpoint.account.take(announced.need()).await
+            }
+        };
+        let mut raw = announced.receive(&mut self.stream, lease).await?;
+        if raw.key == ProduceRequest::KEY {
+            return self.produce(raw).await;
         }
-        let appended = produce::append(&self.endpoint, raw.decode()?, raw.version).await;
-        // A producer has several requests in flight. Those that are here already share the sync.
-        let may_wait = appended.needs_sync()
-            && self.writes.len() < PENDING_WRITES_MAX
-            && self.stream.has_input();
-        self.writes.push((raw.correlation_id, raw.version, raw.into_lease(), appended));
-        if may_wait { Ok(()) } else { self.acknowledge_writes().await }
+        self.acknowledge_writes(&raw.frame_lease).await?;
+        let response = respond(self, &mut raw).await?;
+        Ok(raw.hold(&self.endpoint, self.stream.send(response)).await??)
     }
 
-    async fn acknowledge_writes(&mut self) -> Result<(), End> {
-        let writes = std::mem::take(&mut self.writes);
+    async fn produce(&mut self, mut raw: Raw) -> Result<(), End> {
+        let request = match raw.try_decode(&self.endpoint.account)? {
+            Ok(request) => request,
+            Err(need) => {
+                self.acknowledge_writes(&raw.frame_lease).await?;
+                raw.wait_for(&self.endpoint.account, need).await?
+            }
+        };
+        let appended = produce::append(&self.endpoint, request, raw.version).await;
+        let pending = self.pending.get_or_insert_with(|| Pending {
+            since: Instant::now(),
+            writes: Vec::new(),
+            lease: Lease::default(),
+        });
+        // A producer has several requests in flight. Those that are here already share the sync.
+        let may_wait = appended.needs_sync()
+            && pending.writes.len() < PENDING_WRITES_MAX
+            && pending.since.elapsed() < PENDING_WRITES_AGE_MAX
+            && self.stream.has_input();
+        pending.writes.push((raw.correlation_id, raw.version, appended));
+        pending.lease.merge(raw.into_lease());
+        if may_wait { Ok(()) } else { self.acknowledge_writes(&Lease::default()).await }
+    }
+
+    /// `next` is what the connection holds for the request that follows them.
+    async fn acknowledge_writes(&mut self, next: &Lease) -> Result<(), End> {
+        let Some(Pending { writes, lease, .. }) = self.pending.take() else { return Ok(()) };
         let synced =
             produce::sync(&self.endpoint.pool, writes.iter().map(|(.., appended)| appended)).await;
         let mut frames = Vec::new();
-        for (correlation_id, version, _lease, appended) in writes {
+        for (correlation_id, version, appended) in writes {
             // Closing the connection is the only way to tell a producer that wants no answer.
             let response = appended.into_response(&synced).map_err(|reason| {
                 End::Refused(format!("its write with acks=0 has failed: {reason}"))
@@ -87,7 +125,8 @@ impl Client {
                     .transpose()?,
             );
         }
-        Ok(self.stream.send(frames).await?)
+        let limits = &self.endpoint.budget.limits;
+        Ok(while_holding([&lease, next], limits, self.stream.send(frames)).await??)
     }
 }
 
@@ -98,7 +137,9 @@ async fn respond(connection: &mut Client, raw: &mut Raw) -> Result<Vec<Bytes>, E
     match key {
         ApiVersionsRequest::KEY => raw.answer_versions(),
         FetchRequest::KEY => {
-            let response = reader.fetch(endpoint, client, raw.decode()?, version).await;
+            let request = raw.decode(&endpoint.account).await?;
+            let response =
+                raw.hold(endpoint, reader.fetch(endpoint, client, request, version)).await?;
             Ok(encode_fetch_response(correlation_id, &response, version))
         }
         MetadataRequest::KEY => raw.answer(endpoint, metadata::handle).await,
@@ -116,19 +157,15 @@ async fn respond(connection: &mut Client, raw: &mut Raw) -> Result<Vec<Bytes>, E
         DeleteRecordsRequest::KEY => raw.answer(endpoint, delete_records::handle).await,
         DescribeClusterRequest::KEY => raw.answer(endpoint, metadata::describe_cluster).await,
         JoinGroupRequest::KEY => {
-            let client_id = raw
-                .split(JoinGroupRequest::header_version(version))?
-                .0
-                .client_id
-                .unwrap_or_default()
-                .to_string();
+            let client_id = raw.split(JoinGroupRequest::header_version(version))?.0;
             let caller = Caller { client_id, host: format!("/{}", connection.peer.ip()) };
-            raw.answer(endpoint, async |endpoint, request: JoinGroupRequest, version| {
-                join::join(endpoint, request, version, caller).await
-            })
-            .await
+            let request = raw.decode(&endpoint.account).await?;
+            raw.reply(&raw.hold(endpoint, join::join(endpoint, request, version, caller)).await?)
         }
-        SyncGroupRequest::KEY => raw.answer(endpoint, join::sync).await,
+        SyncGroupRequest::KEY => {
+            let request = raw.decode(&endpoint.account).await?;
+            raw.reply(&raw.hold(endpoint, join::sync(endpoint, request, version)).await?)
+        }
         HeartbeatRequest::KEY => raw.answer(endpoint, join::heartbeat).await,
         LeaveGroupRequest::KEY => raw.answer(endpoint, join::leave).await,
         OffsetCommitRequest::KEY => raw.answer(endpoint, offsets::commit).await,

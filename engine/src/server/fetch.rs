@@ -2,7 +2,7 @@
 //!
 //! No fetch sessions are kept. A client that asks for one gets session ID 0, and sends whole requests.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,13 +56,14 @@ impl Reader {
         &mut self,
         endpoint: &Endpoint,
         client: &Closer,
-        request: FetchRequest,
+        mut request: FetchRequest,
         version: i16,
     ) -> FetchResponse {
         if request.session_epoch > 0 {
             return FetchResponse::default()
                 .with_error_code(ResponseError::FetchSessionIdNotFound.code());
         }
+        drop_repeats(&mut request);
         self.fetch_count += 1;
         let mut deadline =
             Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64);
@@ -202,6 +203,20 @@ impl Reader {
             .with_aborted_transactions(request.committed.then(|| aborted.collect()));
         Ok((data.with_records(Some(read.records)), read.has_more))
     }
+}
+
+/// As on a broker, a partition that is named more than once is read once, as its last entry says.
+fn drop_repeats(request: &mut FetchRequest) {
+    let mut seen = HashMap::<_, HashSet<_>>::new();
+    for topic in request.topics.iter_mut().rev() {
+        let seen = seen.entry((topic.topic.clone(), topic.topic_id)).or_default();
+        topic.partitions.reverse();
+        // Neighbours need no hashing.
+        topic.partitions.dedup_by_key(|asked| asked.partition);
+        topic.partitions.retain(|asked| seen.insert(asked.partition));
+        topic.partitions.reverse();
+    }
+    request.topics.retain(|topic| !topic.partitions.is_empty());
 }
 
 fn offsets(bounds: Bounds) -> PartitionData {

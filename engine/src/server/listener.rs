@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 use kmirror_io::Pool;
 use kmirror_io::mailbox::Sender;
 use rustls::ServerConfig;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
-use super::Budget;
+use super::budget::{Account, Budget, Door};
 use crate::config::{Address, ListenerConfig, NodeConfig};
 use crate::security::{Inputs, Reloading, SettingError};
 
@@ -50,8 +49,7 @@ pub struct Accepted {
     pub(super) socket: TcpStream,
     pub(super) peer: SocketAddr,
     pub(super) listener: Arc<Listener>,
-    /// One of `max.connections`.
-    pub(super) place: OwnedSemaphorePermit,
+    pub(super) account: Account,
 }
 
 /// The node's listeners, if they are safe and usable. It binds nothing, and waits for the disk.
@@ -111,7 +109,7 @@ pub fn accept(
         if listener.tls.is_some() {
             tasks.spawn_local(reload(Arc::clone(&listener), pool.clone()));
         }
-        tasks.spawn_local(deal(listener, socket, Arc::clone(&budget.connections), shards.to_vec()));
+        tasks.spawn_local(deal(listener, socket, Arc::clone(&budget.door), shards.to_vec()));
     }
     Ok(tasks)
 }
@@ -127,25 +125,25 @@ async fn reload(listener: Arc<Listener>, pool: Pool) {
 async fn deal(
     listener: Arc<Listener>,
     socket: tokio::net::TcpListener,
-    places: Arc<Semaphore>,
+    door: Arc<Door>,
     shards: Vec<Sender<Accepted>>,
 ) {
     let mut next_warning = Instant::now();
     for shard in shards.iter().cycle() {
         let accepted =
             socket.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?, peer)));
-        match (accepted, Arc::clone(&places).try_acquire_owned().ok()) {
-            (Ok((socket, peer)), Some(place)) => {
+        match accepted.map(|(socket, peer)| (socket, peer, door.admit(peer.ip()))) {
+            Ok((socket, peer, Ok(account))) => {
                 _ = shard
-                    .send(Accepted { socket, peer, listener: Arc::clone(&listener), place })
+                    .send(Accepted { socket, peer, listener: Arc::clone(&listener), account })
                     .await
             }
-            (Ok((_, peer)), None) if Instant::now() >= next_warning => {
-                tracing::warn!("turning {peer} and others away: max.connections is reached");
+            Ok((_, peer, Err(key))) if Instant::now() >= next_warning => {
+                tracing::warn!("turning {peer} and others away: {key} is reached");
                 next_warning = Instant::now() + WARNING_INTERVAL;
             }
-            (Ok(_), None) => {}
-            (Err(error), _) => {
+            Ok(_) => {}
+            Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(ACCEPT_PAUSE).await;
             }

@@ -73,14 +73,14 @@ async fn agree(
     offered: &[LoginMechanism],
 ) -> Result<(LoginMechanism, bool), End> {
     loop {
-        let mut raw = Raw::read(stream, &service.budget, |_| HANDSHAKE).await?;
+        let raw = Raw::read_handshake(stream, service.budget.limits).await?;
         if raw.key == ApiVersionsRequest::KEY {
             stream.send(raw.answer_versions()?).await?;
             continue;
         } else if raw.key != SaslHandshakeRequest::KEY {
             return Err(too_early(&raw));
         }
-        let wanted = raw.decode::<SaslHandshakeRequest>()?.mechanism;
+        let wanted = raw.parse::<SaslHandshakeRequest>()?.0.mechanism;
         let chosen = offered.iter().find(|mechanism| mechanism.name() == wanted.as_str());
         let response = SaslHandshakeResponse::default()
             .with_error_code(chosen.map_or(ResponseError::UnsupportedSaslMechanism.code(), |_| 0))
@@ -141,11 +141,11 @@ impl Exchange<'_> {
             self.stream.consume(SIZE_LEN);
             return Ok(self.stream.read_bytes(size).await?);
         }
-        let raw = Raw::read(self.stream, &self.service.budget, |_| HANDSHAKE).await?;
+        let raw = Raw::read_handshake(self.stream, self.service.budget.limits).await?;
         if raw.key != SaslAuthenticateRequest::KEY {
             return Err(too_early(&raw));
         }
-        Ok(self.request.insert(raw).decode::<SaslAuthenticateRequest>()?.auth_bytes)
+        Ok(self.request.insert(raw).parse::<SaslAuthenticateRequest>()?.0.auth_bytes)
     }
 
     async fn send(&mut self, token: Vec<u8>) -> Result<(), End> {

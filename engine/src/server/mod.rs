@@ -3,6 +3,7 @@
 mod acls;
 mod alter_configs;
 mod api_versions;
+mod budget;
 mod connection;
 mod delete_records;
 mod describe_configs;
@@ -26,12 +27,12 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 
+pub use budget::Budget;
 use bytes::Bytes;
 pub use groups::Groups;
 use kafka_protocol::ResponseError;
 use kmirror_io::Pool;
 use kmirror_io::mailbox::{Receiver, Reply, Sender};
-pub use limits::Budget;
 pub use listener::{Accepted, ListenError, Listener, accept, check};
 use rights::Rights;
 use tokio::sync::watch;
@@ -118,6 +119,7 @@ struct Endpoint {
     /// The address of the listener that it came through.
     advertised: Address,
     requester: Option<Arc<Requester>>,
+    account: budget::Account,
 }
 
 impl Deref for Endpoint {

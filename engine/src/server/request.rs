@@ -1,13 +1,17 @@
 //! Reads and decodes one request, within the limits.
 
+use std::time::{Duration, Instant};
+
 use bytes::{Buf, Bytes};
 use kafka_protocol::messages::{ApiVersionsRequest, ProduceRequest, RequestHeader};
 use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 use kmirror_io::Stream;
 
-use super::limits::{Budget, FIELD_BYTES, Lease, Shape};
+use super::budget::{Account, Lease, Need, overdue};
+use super::limits::{FREE_BYTES, HANDSHAKE, Shape};
 use super::{Endpoint, api_versions};
+use crate::config::ClientLimits;
 use crate::protocol::frame::{self, Malformed, SIZE_LEN};
 
 /// The API key, the version and the correlation ID.
@@ -39,7 +43,7 @@ pub(super) struct Raw {
     pub(super) correlation_id: i32,
     frame: Bytes,
     fields_max: usize,
-    _frame_lease: Lease,
+    pub(super) frame_lease: Lease,
     fields_lease: Lease,
 }
 
@@ -55,59 +59,125 @@ pub(super) fn announced_size(stream: &Stream, limit: usize) -> Result<usize, End
     })
 }
 
-fn charge(lease: &mut Lease, bytes: usize) -> Result<(), End> {
-    let exhausted = || End::Refused("the requests under way fill queued.max.request.bytes".into());
-    lease.grow(bytes).then_some(()).ok_or_else(exhausted)
+/// Does `work`, which lasts as long as the client likes, unless that keeps others from memory.
+/// After an error the connection must end.
+pub(super) async fn while_holding<T>(
+    leases: [&Lease; 2],
+    limits: &ClientLimits,
+    work: impl Future<Output = T>,
+) -> Result<T, End> {
+    tokio::select! {
+        biased;
+        done = work => Ok(done),
+        () = overdue(leases, limits.patience()) => Err(End::Refused(
+            "it has held on to a part of queued.max.request.bytes that others wait for".into(),
+        )),
+    }
 }
 
-impl Raw {
-    /// Reads the next request. Memory is taken for what arrives, not for what is announced.
+/// The time that a frame has to arrive.
+struct Deadline {
+    limits: ClientLimits,
+    at: Instant,
+}
+
+impl Deadline {
+    /// Waits until `len` bytes are buffered.
+    async fn fill(&self, stream: &mut Stream, len: usize) -> Result<(), End> {
+        while stream.buffered().len() < len {
+            let left = self.at.saturating_duration_since(Instant::now());
+            stream.set_timeout(left.min(self.limits.patience()).min(self.limits.idle_max));
+            let filled = match left {
+                Duration::ZERO => Err(std::io::ErrorKind::TimedOut.into()),
+                _ => stream.fill(stream.buffered().len() + 1).await,
+            };
+            stream.set_timeout(self.limits.idle_max);
+            filled.map_err(|error| match error.kind() {
+                std::io::ErrorKind::TimedOut => End::Refused(
+                    "its request arrives too slowly for mirror.request.receive.timeout.ms".into(),
+                ),
+                _ => End::Gone,
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// A request whose start is buffered.
+pub(super) struct Announced {
+    size: usize,
+    fields_max: usize,
+    limits: ClientLimits,
+    time_left: Duration,
+}
+
+impl Announced {
+    /// Waits for as much of the next request as is free, so that a bare announcement takes no memory.
     pub(super) async fn read(
         stream: &mut Stream,
-        budget: &Budget,
+        limits: ClientLimits,
         shape_of: fn(i16) -> Shape,
     ) -> Result<Self, End> {
-        stream.fill(SIZE_LEN).await?;
+        stream.fill(1).await?;
+        let deadline = Deadline { limits, at: Instant::now() + limits.receive_time_max };
+        deadline.fill(stream, SIZE_LEN).await?;
         if announced_size(stream, shape_of(ProduceRequest::KEY).size_max)? < REQUEST_SIZE_MIN {
             return Err(Malformed("it is shorter than a header".into()).into());
         }
-        stream.fill(SIZE_LEN + REQUEST_SIZE_MIN).await?;
-        let mut fields = &stream.buffered()[SIZE_LEN..];
-        let (key, version, correlation_id) = (fields.get_i16(), fields.get_i16(), fields.get_i32());
+        deadline.fill(stream, SIZE_LEN + REQUEST_SIZE_MIN).await?;
+        let (key, version, _) = start_of(&stream.buffered()[SIZE_LEN..]);
         if key != ApiVersionsRequest::KEY && !api_versions::serves(key, version) {
             return Err(End::Refused(format!("API {key}, version {version}, is not served")));
         }
         let Shape { size_max, fields_max } = shape_of(key);
         let size = announced_size(stream, size_max)?;
         stream.consume(SIZE_LEN);
+        deadline.fill(stream, size.min(FREE_BYTES)).await?;
+        let time_left = deadline.at.saturating_duration_since(Instant::now());
+        Ok(Self { size, fields_max, limits, time_left })
+    }
 
-        let (mut frame, mut lease) = (Vec::new(), budget.lease());
+    pub(super) fn need(&self) -> Need {
+        Need::Frame(self.size)
+    }
+
+    /// Reads the frame, which `frame_lease` pays for.
+    pub(super) async fn receive(self, stream: &mut Stream, frame_lease: Lease) -> Result<Raw, End> {
+        let Self { size, fields_max, limits, time_left } = self;
+        let deadline = Deadline { limits, at: Instant::now() + time_left };
+        let mut frame = Vec::with_capacity(size);
         while frame.len() < size {
-            stream.fill(1).await?;
+            deadline.fill(stream, 1).await?;
             let step = stream.buffered().len().min(size - frame.len());
-            if frame.len() + step > frame.capacity() {
-                let capacity = size.min(4 * (frame.len() + step));
-                charge(&mut lease, capacity - frame.capacity())?;
-                frame.reserve_exact(capacity - frame.len());
-            }
             frame.extend_from_slice(&stream.buffered()[..step]);
             stream.consume(step);
         }
-        Ok(Self {
-            key,
-            version,
-            correlation_id,
-            frame: frame.into(),
-            fields_max,
-            _frame_lease: lease,
-            fields_lease: budget.lease(),
-        })
+        let (key, version, correlation_id) = start_of(&frame);
+        let (frame, fields_lease) = (frame.into(), Lease::default());
+        Ok(Raw { key, version, correlation_id, frame, fields_max, frame_lease, fields_lease })
+    }
+}
+
+/// The API key, the version and the correlation ID.
+fn start_of(mut frame: &[u8]) -> (i16, i16, i32) {
+    (frame.get_i16(), frame.get_i16(), frame.get_i32())
+}
+
+impl Raw {
+    /// Reads a request from a client that has not logged in. It is too small to need the budget.
+    pub(super) async fn read_handshake(
+        stream: &mut Stream,
+        limits: ClientLimits,
+    ) -> Result<Self, End> {
+        let announced = Announced::read(stream, limits, |_| HANDSHAKE).await?;
+        announced.receive(stream, Lease::default()).await
     }
 
+    /// What `decode` makes of the frame, and the memory for that, which nothing pays for yet.
     fn metered<T>(
-        &mut self,
+        &self,
         decode: impl FnOnce(&mut Metered) -> anyhow::Result<T>,
-    ) -> Result<T, End> {
+    ) -> Result<(T, Need), End> {
         let mut input = Metered { bytes: self.frame.clone(), fields_left: self.fields_max };
         let decoded =
             decode(&mut input).map_err(|cause| match input.fields_left < input.bytes.len() {
@@ -117,23 +187,60 @@ impl Raw {
                 )),
                 false => Malformed::from_cause(cause).into(),
             })?;
-        charge(&mut self.fields_lease, (self.fields_max - input.fields_left) * FIELD_BYTES)?;
-        Ok(decoded)
+        Ok((decoded, Need::Fields(self.fields_max - input.fields_left)))
     }
 
-    /// The header and the body.
-    pub(super) fn split(&mut self, header_version: i16) -> Result<(RequestHeader, Bytes), End> {
+    /// The client ID and the body.
+    pub(super) fn split(&self, header_version: i16) -> Result<(String, Bytes), End> {
+        let split = self.metered(|input| {
+            let client_id = RequestHeader::decode(input, header_version)?.client_id;
+            Ok((client_id.unwrap_or_default().to_string(), input.bytes.clone()))
+        });
+        Ok(split?.0)
+    }
+
+    /// Decodes without paying.
+    pub(super) fn parse<R: Request>(&self) -> Result<(R, Need), End> {
         self.metered(|input| {
-            Ok((RequestHeader::decode(input, header_version)?, input.bytes.clone()))
+            RequestHeader::decode(input, R::header_version(self.version))?;
+            R::decode(input, self.version)
         })
     }
 
-    pub(super) fn decode<R: Request>(&mut self) -> Result<R, End> {
-        let version = self.version;
-        self.metered(|input| {
-            RequestHeader::decode(input, R::header_version(version))?;
-            R::decode(input, version)
-        })
+    /// The request if there is memory for it now, and otherwise what to [`Self::wait_for`].
+    pub(super) fn try_decode<R: Request>(
+        &mut self,
+        account: &Account,
+    ) -> Result<Result<R, Need>, End> {
+        let (request, need) = self.parse()?;
+        let paid = account.try_take(need).map(|lease| self.fields_lease = lease);
+        Ok(paid.map(|()| request).ok_or(need))
+    }
+
+    /// Decodes anew after the wait, since requests that waited decoded could take any amount.
+    pub(super) async fn wait_for<R: Request>(
+        &mut self,
+        account: &Account,
+        need: Need,
+    ) -> Result<R, End> {
+        self.fields_lease = account.take(need).await;
+        Ok(self.parse()?.0)
+    }
+
+    pub(super) async fn decode<R: Request>(&mut self, account: &Account) -> Result<R, End> {
+        match self.try_decode(account)? {
+            Ok(request) => Ok(request),
+            Err(need) => self.wait_for(account, need).await,
+        }
+    }
+
+    /// As [`while_holding`], with this request's memory.
+    pub(super) async fn hold<T>(
+        &self,
+        endpoint: &Endpoint,
+        work: impl Future<Output = T>,
+    ) -> Result<T, End> {
+        while_holding([&self.frame_lease, &self.fields_lease], &endpoint.budget.limits, work).await
     }
 
     pub(super) fn reply(
@@ -148,7 +255,7 @@ impl Raw {
         endpoint: &Endpoint,
         handle: impl AsyncFnOnce(&Endpoint, R, i16) -> R::Response,
     ) -> Result<Vec<Bytes>, End> {
-        let response = handle(endpoint, self.decode()?, self.version).await;
+        let response = handle(endpoint, self.decode(&endpoint.account).await?, self.version).await;
         self.reply(&response)
     }
 
