@@ -9,7 +9,7 @@ use rustls::ClientConfig;
 
 use super::oauth::Bearer;
 use crate::config::sasl_keys::JAAS;
-use crate::config::{ClientSecurity, Mechanism};
+use crate::config::{ClientSecurity, LoginMechanism, Mechanism};
 use crate::security::scram::Hash;
 use crate::security::{Entries, Inputs, Reloading, Secret, SettingError, jaas};
 
@@ -95,10 +95,10 @@ fn read_login(
         options.get(name).cloned().ok_or_else(|| SettingError::new(JAAS, missing()))
     };
     Ok(match mechanism {
-        Mechanism::Plain => {
+        Mechanism::Password(LoginMechanism::Plain) => {
             Login::Plain { user: required("username")?, password: required("password")? }
         }
-        Mechanism::Scram(hash) => Login::Scram {
+        Mechanism::Password(LoginMechanism::Scram(hash)) => Login::Scram {
             hash,
             user: required("username")?,
             password: required("password")?,

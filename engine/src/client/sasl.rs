@@ -123,9 +123,7 @@ impl Exchange<'_> {
 
     fn refused(&self, reason: &str) -> ClientError {
         let suspect = match self.mechanism {
-            Mechanism::Plain | Mechanism::Scram(_) => {
-                "the user name and password in sasl.jaas.config"
-            }
+            Mechanism::Password(_) => "the user name and password in sasl.jaas.config",
             Mechanism::OAuthBearer => "the token's expiry, audience, issuer and scope",
             Mechanism::Gssapi => "the principal, and sasl.kerberos.service.name",
         };

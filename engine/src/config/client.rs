@@ -3,15 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use super::properties::Reader;
-use super::{ConfigError, Properties};
-use crate::security::scram::Hash;
+use super::{ConfigError, LoginMechanism, Properties};
 use crate::security::{Entries, Reference, TlsSettings};
 
 /// A SASL mechanism.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mechanism {
-    Plain,
-    Scram(Hash),
+    Password(LoginMechanism),
     OAuthBearer,
     Gssapi,
 }
@@ -19,8 +17,7 @@ pub enum Mechanism {
 impl Mechanism {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Plain => "PLAIN",
-            Self::Scram(hash) => hash.mechanism(),
+            Self::Password(mechanism) => mechanism.name(),
             Self::OAuthBearer => "OAUTHBEARER",
             Self::Gssapi => "GSSAPI",
         }
@@ -61,15 +58,10 @@ impl ClientSecurity {
             ("SASL_SSL", (true, true)),
         ];
         let (has_tls, has_sasl) = read.choice("security.protocol", &protocols)?.unwrap_or_default();
-        let mechanisms = [
-            Mechanism::Plain,
-            Mechanism::Scram(Hash::Sha256),
-            Mechanism::Scram(Hash::Sha512),
-            Mechanism::OAuthBearer,
-            Mechanism::Gssapi,
-        ];
-        let mechanism =
-            read.choice("sasl.mechanism", &mechanisms.map(|known| (known.name(), known)));
+        let mechanisms = LoginMechanism::ALL.map(Mechanism::Password).into_iter();
+        let mechanisms = mechanisms.chain([Mechanism::OAuthBearer, Mechanism::Gssapi]);
+        let choices: Vec<_> = mechanisms.map(|known| (known.name(), known)).collect();
+        let mechanism = read.choice("sasl.mechanism", &choices);
         let tls = TlsSettings::new(|key| read.raw(key));
         let entries = Entries::new(&sasl_keys::ALL, |key| read.raw(key));
         let sasl =

@@ -24,7 +24,8 @@ pub enum LoginMechanism {
 }
 
 impl LoginMechanism {
-    const ALL: [Self; 3] = [Self::Scram(Hash::Sha256), Self::Scram(Hash::Sha512), Self::Plain];
+    pub(super) const ALL: [Self; 3] =
+        [Self::Scram(Hash::Sha256), Self::Scram(Hash::Sha512), Self::Plain];
 
     pub fn name(self) -> &'static str {
         match self {
