@@ -282,6 +282,19 @@ fn a_store_that_is_replaced_is_used_without_a_restart() {
 }
 
 #[test]
+fn a_client_certificate_that_is_replaced_is_shown_without_a_restart() {
+    let (source, ca) = (SECURED.source_with("rekeyed"), &SECURED.ca);
+    let config = SECURED.config("MUTUAL").file("ssl.keystore.location", "changing.pem");
+    let stranger = Authority::create();
+    stranger.issue_to("client", "/CN=client");
+    fs::copy(stranger.path("client.pem"), ca.path("changing.pem")).unwrap();
+    let mut node = mirror(&config, "rekeyed").start();
+    node.wait_for_log("ssl.keystore.location");
+    fs::copy(ca.path("client.pem"), ca.path("changing.pem")).unwrap();
+    assert_mirrored(&source, &node, "rekeyed");
+}
+
+#[test]
 fn check_names_each_fault_and_its_fix() {
     let config = |listener| SECURED.config(listener);
     let stranger = Authority::create();
@@ -433,10 +446,15 @@ fn secrets_stay_in_their_own_files() {
     let other = config.login("PLAIN", "admin", "created-secret");
     node.create(&["--mirror", "other", "--dry-run"], &other.entries()).success();
     assert!(files_with("created-secret", &node.data_dir()).is_empty());
+    // A write that a crash has cut short is not taken for a stored secret.
+    let leftover = node.data_dir().join("mirror-secrets/unfinished.tmp");
+    fs::write(&leftover, r#"a.LoginModule required username="admin" password="created-secret";"#)
+        .unwrap();
     assert!(
         !node.create(&["--mirror", "other"], &other.entries()).success().contains("created-secret")
     );
     assert_only_the_vault_has("created-secret", &node);
+    assert!(!leftover.exists());
     let alter = |jaas: &str| {
         node.command(&["alter", "--mirror", "other", "--set", &format!("sasl.jaas.config={jaas}")])
     };

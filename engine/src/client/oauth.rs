@@ -190,3 +190,31 @@ fn seconds_left(token: &str) -> Option<u64> {
     let expiry = serde_json::from_slice::<Value>(&claims).ok()?["exp"].as_u64()?;
     Some(expiry.saturating_sub(clock::now_ms() as u64 / 1000 + 1))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn while_the_endpoint_is_down_a_token_is_used_until_it_expires() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/token", listener.local_addr().unwrap());
+        let hanging_up = std::thread::spawn(move || listener.incoming().take(2).for_each(drop));
+        let options = ["clientId", "clientSecret"].map(|key| (key.into(), "x".into())).into();
+        let entries = Entries::new(&[], |_| None);
+        let endpoint =
+            Endpoint::new(url.into(), &entries, &options, &mut Inputs::default()).unwrap();
+        let now = Instant::now();
+        let due =
+            |life| Cached { token: Ok("old".into()), refresh_at: now, expires_at: now + life };
+
+        let kept = endpoint.renew(Some(due(LIFE_MAX)));
+        assert_eq!(kept.token.unwrap().expose(), "old");
+        assert!(kept.refresh_at >= now + RETRY_AFTER);
+        let error = endpoint.renew(Some(due(Duration::ZERO))).token.unwrap_err();
+        assert!(error.contains("cannot get a token"), "{error}");
+        hanging_up.join().unwrap();
+    }
+}

@@ -1,10 +1,12 @@
 //! The node's own directory of secrets. Stored settings hold only the names of its files.
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+
+use kmirror_io::disk;
 
 use super::{Reference, is_secret};
 use crate::config::Properties;
@@ -47,23 +49,20 @@ impl Vault {
     /// Names are random, since a hash would let a reader of the state test guesses. A known value
     /// keeps its name, so that settings which have not changed compare as equal.
     fn store(&self, value: &str) -> io::Result<String> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
-        let holds_it =
-            |name: &String| fs::read(self.0.join(name)).is_ok_and(|held| held == value.as_bytes());
+        // What a crash has left of a write may not be durable. The next sweep deletes it.
+        let holds_it = |name: &String| {
+            !name.ends_with(".tmp")
+                && fs::read(self.0.join(name)).is_ok_and(|held| held == value.as_bytes())
+        };
         let name = match self.names()?.into_iter().find(holds_it) {
-            Some(name) => name,
+            // It is not written again, since a node must start on a full disk.
+            Some(name) => disk::sync(&self.0).map(|()| name)?,
             None => {
                 let name = uuid::Uuid::new_v4().simple().to_string();
-                let mut options = OpenOptions::new();
-                let mut file =
-                    options.write(true).create_new(true).mode(0o600).open(self.0.join(&name))?;
-                file.write_all(value.as_bytes()).map(|()| name)?
+                disk::replace_private(&self.0.join(&name), value.as_bytes()).map(|()| name)?
             }
         };
-        // The file, this directory, and the data directory that lists it.
-        self.0.join(&name).ancestors().take(3).try_for_each(|path| File::open(path)?.sync_all())?;
-        Ok(name)
+        fs::set_permissions(&self.0, Permissions::from_mode(0o700)).map(|()| name)
     }
 
     fn names(&self) -> io::Result<Vec<String>> {
