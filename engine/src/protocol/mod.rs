@@ -4,6 +4,7 @@ pub mod admin;
 mod fetch_encoder;
 pub mod fetch_parser;
 pub mod frame;
+pub mod metadata_log;
 
 pub use fetch_encoder::encode_fetch_response;
 use kafka_protocol::ResponseError;
