@@ -10,6 +10,7 @@ mod crashes;
 mod discovery;
 mod disk;
 mod excess;
+mod export;
 mod failback;
 mod failover;
 mod failures;

@@ -48,6 +48,8 @@ pub enum Command {
     /// Manage who can log in with a password; it works on the data directory, running or not
     #[command(subcommand)]
     User(User),
+    /// Hand a stopped node's topics, groups, ACLs and users to stock Kafka 3.9 to 4.4, for good
+    Export(Export),
     /// Print segment and index files as kafka-dump-log does
     DumpLog(DumpLog),
 }
@@ -276,6 +278,29 @@ pub struct Describe {
     pub failed: bool,
     #[command(flatten)]
     pub target: Target,
+}
+
+// An export cannot be taken back, so it never means the default directory.
+#[derive(Args)]
+#[command(group = ArgGroup::new("node").args(["config", "data_dir"]).multiple(true).required(true))]
+pub struct Export {
+    #[command(flatten)]
+    pub home: Home,
+    /// Where Kafka's clients connect [default: the listeners in --config, or 127.0.0.1:9192]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: Option<String>,
+    /// Where Kafka's controller listens [default: 127.0.0.1, and the port after the clients']
+    #[arg(long, value_name = "HOST:PORT")]
+    pub controller_listen: Option<Address>,
+    /// Where other brokers connect, if clients need a login or TLS [default: the port after that]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub replication_listen: Option<Address>,
+    /// Set one of the node's keys, as for `run`; may be repeated
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = key_value)]
+    pub overrides: Vec<(String, String)>,
+    /// Check everything and say what would happen, but export nothing
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 #[derive(Args)]

@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod describe;
 mod dump_log;
+mod export;
 mod mirrors;
 mod output;
 mod remote;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         Command::List(arguments) => mirrors::list(&arguments),
         Command::Describe(arguments) => describe::describe(arguments),
         Command::User(command) => user::user(command),
+        Command::Export(arguments) => export::export(arguments),
         Command::DumpLog(arguments) => dump_log::dump_log(&arguments),
     };
     match outcome {

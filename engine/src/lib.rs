@@ -7,6 +7,7 @@
 // Imports point down this list, and never back.
 pub mod check;
 pub mod dump;
+pub mod export;
 mod node;
 
 mod coordinator;

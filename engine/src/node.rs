@@ -64,6 +64,7 @@ impl Node {
         let backend = choose_backend(config.backend)?;
         let checked = server::check(&config)?;
         let directory = DataDirectory::open(&config.directory, config.segment_bytes)?;
+        directory.set_guarded(config.enforces_acls())?;
         let listeners = checked.into_iter().map(Listener::bind).collect::<Result<Vec<_>, _>>()?;
         let address = listeners[0].0.address;
         let pool = Pool::new().map_err(Failure::Threads)?;

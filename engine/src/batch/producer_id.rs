@@ -29,6 +29,11 @@ impl ProducerIdMap {
         Ok(())
     }
 
+    /// Whether `id` is one that a cluster may hand out, and not the result of any mapping.
+    pub fn is_untagged(id: i64) -> bool {
+        id >> TAG_SHIFT == 0
+    }
+
     /// The ID that a transactional producer has on the other side.
     pub fn map_transactional(&self, id: i64) -> i64 {
         id ^ self.tag

@@ -1,7 +1,8 @@
-//! The data directory: its lock, its format version and its cluster ID.
+//! The data directory: its lock, its format version, its cluster ID, and its end in an export.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use kmirror_io::disk;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Context, LogError};
-use super::{Log, LogSettings};
+use super::{Log, LogSettings, files, index};
 use crate::id::{Id, TopicPartition};
 
 const FORMAT_VERSION: u32 = 1;
@@ -17,6 +18,10 @@ const IDENTITY_FILE: &str = "kmirror.json";
 /// `kmirror user add` can make it before the first start.
 pub const USERS_DIRECTORY: &str = "users";
 const LOCK_FILE: &str = ".lock";
+/// It is there if the node enforced its ACLs when it last ran. Being empty, it fits on a full disk.
+const GUARDED_FILE: &str = "kmirror.guarded";
+/// Where an export builds Kafka's directory.
+const STAGING_DIRECTORY: &str = "kmirror.exporting";
 /// Space that is set aside, so that a failover works even if another program has filled the disk.
 const RESERVE_FILE: &str = "kmirror.reserve";
 const RESERVE_BYTES: u64 = 8 << 20;
@@ -38,6 +43,13 @@ pub enum DirectoryError {
     Newer { path: PathBuf, version: u32 },
     #[error("{} is damaged ({cause}); restore it from a backup, or start in an empty directory", path.display())]
     Damaged { path: PathBuf, cause: serde_json::Error },
+    #[error("{} is not a kmirror data directory, for it has no {IDENTITY_FILE}; name the node's with --data-dir", .0.display())]
+    Missing(PathBuf),
+    #[error(
+        "{} has been exported, and its topics are Kafka's now; `kmirror export` on it finishes what may be left \
+         and says how to start Kafka. A node needs another directory", .0.display()
+    )]
+    Exported(PathBuf),
     #[error(transparent)]
     Disk(#[from] LogError),
 }
@@ -53,21 +65,46 @@ struct Versioned {
 struct Identity {
     format_version: u32,
     cluster_id: Id,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    exported: bool,
 }
 
-/// A data directory, locked for as long as this lives.
-#[derive(Debug)]
+/// A data directory, locked for as long as a handle to it lives.
+#[derive(Clone, Debug)]
 pub struct DataDirectory {
     path: PathBuf,
     cluster_id: Id,
+    exported: bool,
     settings: Arc<LogSettings>,
-    _lock: File,
+    _lock: Arc<File>,
 }
 
 impl DataDirectory {
     /// Locks `path`, and sets it up if it is new. It waits for the disk.
     pub fn open(path: &Path, segment_bytes: usize) -> Result<Self, DirectoryError> {
         fs::create_dir_all(path).context("create", path)?;
+        let directory = Self::lock(path, segment_bytes)?;
+        if directory.exported {
+            return Err(DirectoryError::Exported(directory.path));
+        }
+        // The links of an interrupted export would keep deleted segments on the disk.
+        directory.clear_staging()?;
+        // A node on a disk that is already full is better started without it than not at all.
+        if disk::usage(path).is_ok_and(|usage| usage.free > 2 * RESERVE_BYTES) {
+            let _ = disk::allocate(&path.join(RESERVE_FILE), RESERVE_BYTES);
+        }
+        Ok(directory)
+    }
+
+    /// Locks a directory that a node has set up, exported or not. It waits for the disk.
+    pub fn open_to_export(path: &Path, segment_bytes: usize) -> Result<Self, DirectoryError> {
+        match path.join(IDENTITY_FILE).try_exists().context("open", path)? {
+            true => Self::lock(path, segment_bytes),
+            false => Err(DirectoryError::Missing(path.into())),
+        }
+    }
+
+    fn lock(path: &Path, segment_bytes: usize) -> Result<Self, DirectoryError> {
         let path = path.canonicalize().context("open", path)?;
         let identity_path = path.join(IDENTITY_FILE);
         if !identity_path.exists() {
@@ -83,26 +120,45 @@ impl DataDirectory {
             Err(TryLockError::WouldBlock) => return Err(DirectoryError::InUse(path)),
             other => other.map_err(Into::into).context("lock", &lock_path)?,
         }
-        let cluster_id = match fs::read(&identity_path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => format(&identity_path)?,
+        let Identity { cluster_id, exported, .. } = match fs::read(&identity_path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                write_identity(&identity_path, Id::random(), false)?
+            }
             other => parse_identity(&identity_path, &other.context("read", &identity_path)?)?,
         };
-
-        // A node on a disk that is already full is better started without it than not at all.
-        if disk::usage(&path).is_ok_and(|usage| usage.free > 2 * RESERVE_BYTES) {
-            let _ = disk::allocate(&path.join(RESERVE_FILE), RESERVE_BYTES);
-        }
         Ok(Self {
             path,
             cluster_id,
+            exported,
             settings: Arc::new(LogSettings { segment_bytes, space: Default::default() }),
-            _lock: lock,
+            _lock: Arc::new(lock),
         })
     }
 
     /// The ID that this node gives as its cluster's.
     pub fn cluster_id(&self) -> Id {
         self.cluster_id
+    }
+
+    /// It is absolute.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Notes whether the node enforces its ACLs, so that an export knows. It waits for the disk.
+    pub fn set_guarded(&self, guarded: bool) -> Result<(), LogError> {
+        let path = self.path.join(GUARDED_FILE);
+        match (self.was_guarded(), guarded) {
+            (false, true) => File::create(&path).map(drop).context("create", &path)?,
+            (true, false) => files::remove(&path)?,
+            _ => return Ok(()),
+        }
+        disk::sync(&self.path).context("sync", &self.path)
+    }
+
+    /// Whether the node enforced its ACLs when it last ran. It waits for the disk.
+    pub fn was_guarded(&self) -> bool {
+        self.path.join(GUARDED_FILE).exists()
     }
 
     /// Whether the disk is so full that hidden segments should go early. It waits for the disk.
@@ -115,7 +171,7 @@ impl DataDirectory {
     /// Gives up the space that was set aside, if the disk is nearly full. It waits for the disk.
     pub fn release_reserve(&self) {
         if disk::usage(&self.path).is_ok_and(|usage| usage.free < RESERVE_BYTES) {
-            let _ = fs::remove_file(self.path.join(RESERVE_FILE));
+            let _ = self.remove_reserve();
         }
     }
 
@@ -140,6 +196,64 @@ impl DataDirectory {
     }
 }
 
+/// The steps of an export. Each waits for the disk.
+impl DataDirectory {
+    pub fn is_exported(&self) -> bool {
+        self.exported
+    }
+
+    /// Where an export builds Kafka's directory. A node removes it, up to [`Self::mark_exported`].
+    pub fn staging(&self) -> PathBuf {
+        self.path.join(STAGING_DIRECTORY)
+    }
+
+    pub fn clear_staging(&self) -> Result<(), LogError> {
+        files::remove_directory(&self.staging())
+    }
+
+    /// From here on, no node starts in this directory.
+    pub fn mark_exported(&mut self) -> Result<(), LogError> {
+        write_identity(&self.path.join(IDENTITY_FILE), self.cluster_id, true)?;
+        self.exported = true;
+        Ok(())
+    }
+
+    /// Removes the node's names for the segments that are linked in `staged`, or Kafka could never
+    /// free their space. The partition's directory goes too, unless it has other records.
+    pub fn release_segments(&self, staged: &Path) -> Result<(), LogError> {
+        let own = staged.file_name().map(|name| self.path.join(name));
+        let Some(own) = own.filter(|own| own.exists()) else { return Ok(()) };
+        let mut has_others = false;
+        for (base, listed) in files::list_segments(&own)? {
+            let [one, other] = [&own, staged].map(|directory| {
+                let found = files::segment_file(directory, base, files::LOG).metadata();
+                found.ok().map(|found| (found.dev(), found.ino()))
+            });
+            match one.is_some() && one == other {
+                true => index::remove_segment(&own, base)?,
+                false => has_others |= listed.size > 0,
+            }
+        }
+        if has_others { Ok(()) } else { files::remove_directory(&own) }
+    }
+
+    /// Gives up the space that was set aside.
+    pub fn remove_reserve(&self) -> Result<(), LogError> {
+        files::remove(&self.path.join(RESERVE_FILE))
+    }
+}
+
+impl Log {
+    /// The base offsets and files of the segments that are not wholly hidden. The last is the active one.
+    pub fn visible_segments(&self) -> Vec<(i64, PathBuf)> {
+        let contents = self.contents();
+        let sealed = contents.sealed_from(contents.summary.start_offset).iter();
+        (sealed.map(|sealed| sealed.base_offset).chain([contents.summary.active.base_offset]))
+            .map(|base| (base, files::segment_file(&self.directory, base, files::LOG)))
+            .collect()
+    }
+}
+
 /// Refuses to write among somebody else's files, such as a Kafka broker's.
 fn check_unused(path: &Path) -> Result<(), DirectoryError> {
     for entry in fs::read_dir(path).context("list", path)? {
@@ -153,20 +267,20 @@ fn check_unused(path: &Path) -> Result<(), DirectoryError> {
     Ok(())
 }
 
-fn format(path: &Path) -> Result<Id, LogError> {
-    let identity = Identity { format_version: FORMAT_VERSION, cluster_id: Id::random() };
+fn write_identity(path: &Path, cluster_id: Id, exported: bool) -> Result<Identity, LogError> {
+    let identity = Identity { format_version: FORMAT_VERSION, cluster_id, exported };
     let json = serde_json::to_string_pretty(&identity).expect("the identity is plain data");
     disk::replace(path, format!("{json}\n").as_bytes()).context("write", path)?;
     // The directory itself may be new.
     disk::sync_file_system(path).context("sync", path)?;
-    Ok(identity.cluster_id)
+    Ok(identity)
 }
 
-fn parse_identity(path: &Path, json: &[u8]) -> Result<Id, DirectoryError> {
+fn parse_identity(path: &Path, json: &[u8]) -> Result<Identity, DirectoryError> {
     let damaged = |cause| DirectoryError::Damaged { path: path.into(), cause };
     let version = serde_json::from_slice::<Versioned>(json).map_err(damaged)?.format_version;
     if version > FORMAT_VERSION {
         return Err(DirectoryError::Newer { path: path.into(), version });
     }
-    Ok(serde_json::from_slice::<Identity>(json).map_err(damaged)?.cluster_id)
+    serde_json::from_slice(json).map_err(damaged)
 }

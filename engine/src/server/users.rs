@@ -124,6 +124,12 @@ impl Users {
         Ok(names)
     }
 
+    /// What is stored for a user.
+    pub(crate) fn stored(&self, name: &str, hash: Hash) -> Result<Credential, UserError> {
+        let path = self.path(name)?;
+        Self::read(&path, hash).map_err(at(&path))
+    }
+
     fn read(path: &Path, hash: Hash) -> io::Result<Credential> {
         let damaged = || io::Error::other("it is damaged; add the user again");
         let all: BTreeMap<String, Stored> =

@@ -20,6 +20,7 @@ mod client;
 mod cluster;
 mod compare;
 mod driver;
+mod exported;
 mod group;
 mod kcat;
 mod kdc;
@@ -45,6 +46,7 @@ pub use compare::{
     assert_mirrored, assert_same_batches, assert_same_logs, assert_same_records, assert_same_view,
     wait_for_copy,
 };
+pub use exported::ExportedKafka;
 pub use group::{Commit, Member, MemberState};
 pub use kcat::{kcat, kcat_consume, kcat_read, kcat_write};
 pub use kdc::Kdc;

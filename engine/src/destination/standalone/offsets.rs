@@ -62,6 +62,17 @@ impl Committed {
         all.filter_map(change).collect()
     }
 
+    /// The commits of `group` as records for Kafka. It lets a commit expire by its time, so they are
+    /// dated `now_ms`. They have no leader epoch, which could only stall a consumer.
+    pub fn to_records(&self, group: &Arc<str>, now_ms: i64) -> Vec<NewRecord> {
+        let record = |(partition, commit): (&TopicPartition, &Commit)| {
+            let key = OffsetKey { group: Arc::clone(group), partition: partition.clone() };
+            let commit = Commit { leader_epoch: -1, mirrored: false, ..commit.clone() };
+            encode(&key, Some(&commit), now_ms)
+        };
+        self.of(group).into_iter().flatten().map(record).collect()
+    }
+
     /// Notes whether `group` has members.
     pub fn set_live(&mut self, group: &Arc<str>, live: bool) {
         if live {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::Standalone;
 use super::table::Table;
 use crate::config::Properties;
 use crate::destination::TopicSpec;
@@ -106,6 +107,13 @@ impl Registry {
     /// Notes that the IDs below `end` may be in use.
     pub(super) fn reserve_producer_ids(&self, end: i64) -> Result<(), LogError> {
         self.0.store(vec![(to_json(&Key::NextProducerId), Some(to_json(&end)))])
+    }
+}
+
+impl Standalone {
+    /// Every producer ID that the node has handed out is below this one.
+    pub fn producer_ids_end(&self) -> i64 {
+        self.producer_ids.end
     }
 }
 
