@@ -227,5 +227,5 @@ fn add_warns_that_a_topic_with_transactions_will_take_none_after_failover() {
     let node = blank_node().start();
     node.create_mirror("main", kafka.address());
     let notes = node.change("add --mirror main --topic forewarned").notes;
-    assert!(notes.iter().any(|note| note.contains("transaction")), "{notes:?}");
+    assert!(notes.iter().any(|note| note.contains("kmirror export")), "{notes:?}");
 }

@@ -161,6 +161,6 @@ fn a_transactional_producer_is_told_at_once_why_it_cannot_work() {
     let (_node, client) = node_with("orders", 1);
     let config = [("transactional.id", "any"), ("max.block.ms", "20000")];
     let error = client.try_producer(&config).err().expect("transactions are refused");
-    assert!(error.contains("kmirror") && error.contains("transactional.id"), "{error}");
+    assert!(error.contains("kmirror export") && error.contains("transactional.id"), "{error}");
     assert!(!error.contains("TimeoutException"), "{error}");
 }

@@ -124,5 +124,4 @@ pub fn validate(
 }
 
 /// What a transactional producer is told, wherever it is refused.
-pub const NO_TRANSACTIONS: &str =
-    "a standalone kmirror node has no transaction coordinator; produce without a transactional.id";
+pub const NO_TRANSACTIONS: &str = "a standalone kmirror node has no transaction coordinator; produce without a transactional.id, or hand the node to stock Kafka with `kmirror export`";

@@ -178,7 +178,7 @@ impl<D: Destination> Coordinator<D> {
             if call.dry_run { cuts } else { self.fence(cuts, call.truncate, &notes).await? };
 
         if survey.view.topics.contains_key(TRANSACTION_STATE_TOPIC) {
-            notes.push("the source cluster has had transactional producers. Their records are copied, but after a failover a standalone node takes no transactions".into());
+            notes.push("the source cluster has had transactional producers. Their records are copied, but after a failover a standalone node takes no transactions until `kmirror export` hands it to stock Kafka".into());
         }
         Ok(Outcome { notes, ..self.conclude(changes, &topics, &cuts, call.dry_run).await? })
     }
