@@ -147,12 +147,12 @@ fn excess_is_refused_under_a_cap_of_512_mib_while_mirroring_goes_on() {
 
     let silent: Vec<_> = (0..2000).map(|_| send(port.address(), b"")).collect();
     let promises: Vec<_> = (0..200).map(|_| send(address, &header(32 << 20, 0, 3))).collect();
+    assert_bombs_are_refused(address, 12, 23);
     let (copied, unfinished) = (node.describe()[0].destination_offset, &unfinished());
     thread::scope(|scope| {
         for host in 2..8 {
             scope.spawn(move || assert_closed(send_from(host, address, unfinished)));
         }
-        assert_bombs_are_refused(address, 12, 23);
         node.wait_for_status("besieged", 0, |row| row.destination_offset > copied);
     });
     silent.into_iter().chain(promises).for_each(assert_closed);
