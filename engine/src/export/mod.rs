@@ -3,7 +3,7 @@
 //! Kafka gets a directory of its own inside the node's, since it refuses to start beside anything
 //! that is not a partition. That is built from hard links while the node's files stay as they are. One
 //! write to `kmirror.json` then decides: before it a node still starts, and after it only
-//! [`finish`] is left, which can be repeated.
+//! steps that can be repeated are left.
 
 mod bootstrap;
 mod error;
