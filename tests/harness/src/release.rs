@@ -11,6 +11,17 @@ use crate::process::run;
 pub(crate) const LIGHT_JVM: [&str; 4] =
     ["-Xmx1g", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"];
 
+/// The flags of `connect-mirror-maker.sh`.
+const MIRROR_MAKER_JVM: [&str; 5] = [
+    "-Xms256m",
+    "-Xmx2g",
+    "-XX:+UseG1GC",
+    "-XX:MaxGCPauseMillis=20",
+    "-XX:InitiatingHeapOccupancyPercent=35",
+];
+
+const POM: &str = include_str!("../java/pom.xml");
+
 /// Other SLF4J bindings would compete with slf4j-simple, which needs no configuration file.
 const OTHER_LOGGERS: &str = "slf4j-reload4j,slf4j-log4j12,log4j-slf4j-impl,log4j-slf4j2-impl";
 
@@ -42,6 +53,8 @@ pub enum Tool {
     DumpLog,
     /// `kafka-get-offsets`.
     GetOffsets,
+    /// `connect-mirror-maker`, of [`Tool::MIRROR_MAKER_VERSION`].
+    MirrorMaker,
     /// `kafka-producer-perf-test`.
     ProducerPerformance,
     /// `kafka-topics`.
@@ -49,7 +62,10 @@ pub enum Tool {
 }
 
 impl Tool {
-    /// The tool of [`Release::LATEST`], ready for its arguments and for [`run`].
+    /// The release that [`Tool::MirrorMaker`] comes from. The others are of [`Release::LATEST`].
+    pub const MIRROR_MAKER_VERSION: &str = "4.1.0";
+
+    /// The tool, ready for its arguments and for [`run`].
     pub fn command(self) -> Command {
         let (class, flags): (_, &[_]) = match self {
             Self::Acls => ("AclCommand", &LIGHT_JVM),
@@ -59,6 +75,7 @@ impl Tool {
             Self::DeleteRecords => ("DeleteRecordsCommand", &LIGHT_JVM),
             Self::DumpLog => ("DumpLogSegments", &LIGHT_JVM),
             Self::GetOffsets => ("GetOffsetShell", &LIGHT_JVM),
+            Self::MirrorMaker => return mirror_maker(),
             Self::ProducerPerformance => ("ProducerPerformance", &[]),
             Self::Topics => ("TopicCommand", &LIGHT_JVM),
         };
@@ -83,47 +100,65 @@ impl Release {
 
     /// The class path of the broker, clients and tools. The first use downloads them.
     pub fn classpath(self) -> String {
-        let home = cache_dir().join(format!("kafka-{}", self.version()));
-        let jars = home.join("jars");
-        if !jars.exists() {
-            self.fetch(&home, &jars);
-        }
-        format!("{}/*", jars.display())
+        classpath("kafka", self.version(), POM)
     }
 
     /// A JVM with this release on its class path, ready for a class name and arguments.
     pub fn java(self, flags: &[impl AsRef<str>], log_level: &str) -> Command {
-        let mut command = Command::new("java");
-        command
-            .env("CLASSPATH", self.classpath())
-            .args(flags.iter().map(AsRef::as_ref))
-            .arg(format!("-Dorg.slf4j.simpleLogger.defaultLogLevel={log_level}"))
-            .arg("-Dorg.slf4j.simpleLogger.showDateTime=true");
-        command
+        java(&self.classpath(), flags, log_level)
     }
+}
 
-    fn fetch(self, home: &Path, jars: &Path) {
-        fs::create_dir_all(home).expect("create the jar cache");
-        // One lock for all releases: Maven's local repository is not safe for two writers.
-        let lock = File::create(cache_dir().join("lock")).expect("create the jar cache's lock");
-        lock.lock().expect("lock the jar cache");
-        if jars.exists() {
-            return;
-        }
-        let pom = home.join("pom.xml");
-        fs::write(&pom, include_str!("../java/pom.xml")).expect("write pom.xml");
-        // The rename keeps an interrupted download from looking complete.
-        let download = tempfile::tempdir_in(home).expect("create a download directory");
-        run(Command::new("mvn")
-            .args(["--batch-mode", "--quiet", "dependency:copy-dependencies", "--file"])
-            .arg(pom)
-            .arg(format!("-Dkafka.version={}", self.version()))
-            .arg("-DincludeScope=runtime")
-            .arg(format!("-DexcludeArtifactIds={OTHER_LOGGERS}"))
-            .arg(format!("-DoutputDirectory={}", download.path().display())))
-        .success();
-        fs::rename(download.keep(), jars).expect("move the jars into the cache");
+fn mirror_maker() -> Command {
+    // It needs the same jars as a broker, with Connect's in place of the broker's own.
+    let pom = POM.replace("kafka_2.13", "connect-mirror");
+    let classpath = classpath("mirror-maker", Tool::MIRROR_MAKER_VERSION, &pom);
+    let mut command = java(&classpath, &MIRROR_MAKER_JVM, "warn");
+    command.arg("org.apache.kafka.connect.mirror.MirrorMaker");
+    command
+}
+
+fn java(classpath: &str, flags: &[impl AsRef<str>], log_level: &str) -> Command {
+    let mut command = Command::new("java");
+    command
+        .env("CLASSPATH", classpath)
+        .args(flags.iter().map(AsRef::as_ref))
+        .arg(format!("-Dorg.slf4j.simpleLogger.defaultLogLevel={log_level}"))
+        .arg("-Dorg.slf4j.simpleLogger.showDateTime=true");
+    command
+}
+
+/// The jars that `pom` names, which are cached under `name` and `version`.
+fn classpath(name: &str, version: &str, pom: &str) -> String {
+    let home = cache_dir().join(format!("{name}-{version}"));
+    let jars = home.join("jars");
+    if !jars.exists() {
+        fetch(version, pom, &home, &jars);
     }
+    format!("{}/*", jars.display())
+}
+
+fn fetch(version: &str, pom: &str, home: &Path, jars: &Path) {
+    fs::create_dir_all(home).expect("create the jar cache");
+    // One lock for all releases: Maven's local repository is not safe for two writers.
+    let lock = File::create(cache_dir().join("lock")).expect("create the jar cache's lock");
+    lock.lock().expect("lock the jar cache");
+    if jars.exists() {
+        return;
+    }
+    let pom_path = home.join("pom.xml");
+    fs::write(&pom_path, pom).expect("write pom.xml");
+    // The rename keeps an interrupted download from looking complete.
+    let download = tempfile::tempdir_in(home).expect("create a download directory");
+    run(Command::new("mvn")
+        .args(["--batch-mode", "--quiet", "dependency:copy-dependencies", "--file"])
+        .arg(pom_path)
+        .arg(format!("-Dkafka.version={version}"))
+        .arg("-DincludeScope=runtime")
+        .arg(format!("-DexcludeArtifactIds={OTHER_LOGGERS}"))
+        .arg(format!("-DoutputDirectory={}", download.path().display())))
+    .success();
+    fs::rename(download.keep(), jars).expect("move the jars into the cache");
 }
 
 fn cache_dir() -> PathBuf {
