@@ -1,137 +1,99 @@
-//! Loads the source, then times each copier as it drains the backlog.
+//! Loads the source, then times each peer as it drains the backlog.
 
-use std::fs::File;
 use std::path::PathBuf;
-use std::thread;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use kmirror_harness::{PATIENCE, Wire};
+use anyhow::{Result, ensure};
+use kmirror_harness::Wire;
 
-use crate::contents::Contents;
-use crate::kafka::Kafka;
-use crate::mirror::Mirror;
+use crate::bench::{Bench, Contender, contender};
+use crate::contents::{Contents, level_the_field};
+use crate::figure::{GIB, Reading};
+use crate::kafka::{Kafka, Source};
+use crate::peers::{Copier, Peer, Traffic};
+use crate::replay::Replay;
+use crate::report::Table;
 use crate::topic::Topic;
-use crate::usage::{heap_bytes, machine_cpu, process_cpu};
-use crate::window::{Figures, Sample};
+use crate::window::Recording;
 use crate::workload::Shape;
 
-/// Every copier answers the same ListOffsets request this often, and pays for it.
-const SAMPLE_INTERVAL: Duration = Duration::from_millis(25);
-
-/// A program that can copy a topic.
-#[derive(Clone, Copy)]
-pub enum Copier<'a> {
-    Follower,
-    Mirror(&'a Mirror),
-}
-
-impl Copier<'_> {
-    pub fn name(self) -> String {
-        match self {
-            Self::Follower => "stock follower".to_owned(),
-            Self::Mirror(mirror) => mirror.name(),
-        }
-    }
-}
-
 /// A loaded topic that nobody writes to any more.
-pub struct Backlog<'a> {
-    kafka: &'a Kafka,
+pub struct Backlog {
+    pub source: Source,
     pub topic: Topic,
     pub contents: Contents,
+    pub dirs: Vec<PathBuf>,
+    /// The end of its title.
+    route: String,
+    _replay: Option<Replay>,
 }
 
-impl<'a> Backlog<'a> {
-    pub fn load(kafka: &'a Kafka, shape: &Shape) -> Result<Self> {
-        let Shape { name, records, value_bytes, codec, batch_bytes } = shape;
-        eprintln!("loading {records} records into {name}");
-        let source = kafka.source();
-        let topic = Topic::create(source, name);
-        kafka.run_client(
-            "Load",
-            &[&source.address(), name, records, value_bytes, codec, batch_bytes],
-        );
-        let contents = Contents::read(|partition| source.partition_dir(name, partition));
-        ensure!(
-            contents.records == *records,
-            "the source holds {} of {records} records",
-            contents.records
-        );
-        Ok(Self { kafka, topic, contents })
+impl Backlog {
+    /// Fills a new topic with `shape` at the scale that was asked for.
+    pub fn load(bench: &Bench, kafka: &Kafka, shape: Shape) -> Result<Self> {
+        let shape = shape.scaled(bench.options.scale);
+        eprintln!("loading {} records into {}", shape.records, shape.name);
+        let topic = Topic::of(&shape);
+        topic.create(&kafka.client(), &[]);
+        bench.clients.load(kafka.broker().address(), &shape, "all");
+        let dirs = topic.dirs(&kafka.broker().data_dir());
+        let contents = Contents::read(&dirs);
+        let (found, sent) = (contents.records, shape.records);
+        ensure!(found == sent, "the source holds {found} of {sent} records");
+        let route = kafka.route.describe();
+        Ok(Self { source: kafka.source(), topic, contents, dirs, route, _replay: None })
+    }
+
+    /// Fills only one partition of `shape`, and has a [`Replay`] serve it as all of them.
+    pub fn replay(bench: &Bench, kafka: &Kafka, shape: Shape) -> Result<Self> {
+        let topic = Topic::of(&shape);
+        let records = shape.records.div_ceil(shape.partitions as u64);
+        let one = Self::load(bench, kafka, Shape { partitions: 1, records, ..shape })?;
+        let replay = Replay::start(&one.dirs[0], &topic)?;
+        let dirs = vec![one.dirs[0].clone(); topic.active as usize];
+        let (source, contents, route) =
+            (replay.source(), Contents::read(&dirs), ", replayed".into());
+        Ok(Self { source, topic, contents, dirs, route, _replay: Some(replay) })
+    }
+
+    /// What it is, for a table's title.
+    pub fn describe(&self) -> String {
+        let Topic { name, partitions, .. } = &self.topic;
+        let Contents { bytes, records, batches, .. } = self.contents;
+        let (gib, a_batch) = (bytes as f64 / GIB, records / batches);
+        let route = &self.route;
+        format!(
+            "{name}: {gib:.2} GiB in {partitions} partitions, {a_batch} record(s) a batch{route}"
+        )
+    }
+
+    pub fn contender<'a>(&'a self, peer: &'a dyn Peer) -> Contender<'a> {
+        contender(peer.name(), move || self.measure(peer))
+    }
+
+    /// Has `peers` copy it in turn.
+    pub fn race(&self, bench: &Bench, peers: &[Box<dyn Peer + '_>]) -> Result<Table> {
+        let contenders: Vec<_> = peers.iter().map(|peer| self.contender(&**peer)).collect();
+        bench.warm_rounds(format!("Copying {}", self.describe()), &contenders)
+    }
+
+    /// Asks `copier` for the share that it has, at each call.
+    pub fn progress<'a>(&'a self, copier: &dyn Copier) -> impl FnMut() -> f64 + use<'a> {
+        let mut server = Wire::connect(copier.address());
+        move || self.topic.records(&mut server) as f64 / self.contents.records as f64
     }
 
     /// Makes one copy from nothing, checks it and removes it.
-    pub fn measure(&self, copier: Copier) -> Result<Figures> {
-        self.level_the_field()?;
-        let samples = match copier {
-            Copier::Follower => self.copy_to_follower(),
-            Copier::Mirror(mirror) => self.copy_to_node(mirror),
-        };
-        (samples.and_then(|samples| Figures::of(&samples, self.contents.bytes)))
-            .with_context(|| format!("copying {} with {}", self.topic.name, copier.name()))
-    }
-
-    /// Leaves no earlier write for this copy to wait behind, and the whole source log in memory.
-    fn level_the_field(&self) -> Result<()> {
-        let source = self.kafka.source();
-        nix::unistd::syncfs(File::open(source.data_dir())?).context("flushing earlier writes")?;
-        self.check(|partition| source.partition_dir(&self.topic.name, partition))
-            .context("rereading the source")
-    }
-
-    fn copy_to_follower(&self) -> Result<Vec<Sample>> {
-        let (source, follower) = (self.kafka.source(), self.kafka.follower());
-        self.topic.reassign(&[source, follower])?;
-        let samples = self.watch(follower.address(), follower.pid())?;
-        self.check(|partition| follower.partition_dir(&self.topic.name, partition))?;
-        self.kafka.withdraw_follower(&self.topic)?;
-        Ok(samples)
-    }
-
-    fn copy_to_node(&self, mirror: &Mirror) -> Result<Vec<Sample>> {
-        let mut node = mirror.start(self.kafka, &self.topic);
-        let samples = self
-            .watch(node.address(), node.pid())
-            .with_context(|| format!("it logged:\n{}", node.log()))?;
-        node.stop();
-        self.check(|partition| node.partition_dir(&self.topic.name, partition))?;
-        Ok(samples)
-    }
-
-    /// Samples the copier until it has every record.
-    fn watch(&self, address: &str, pid: u32) -> Result<Vec<Sample>> {
-        let mut copier = Wire::connect(address);
-        let mut samples = Vec::new();
-        let (mut copied_before, mut progress_at) = (0, Instant::now());
-        loop {
-            let copied: u64 = self.topic.end_offsets(&mut copier).iter().sum();
-            samples.push(Sample {
-                at: Instant::now(),
-                done: copied as f64 / self.contents.records as f64,
-                copier_cpu: process_cpu(pid)?,
-                source_cpu: process_cpu(self.kafka.source().pid())?,
-                machine_cpu: machine_cpu()?,
-                heap_bytes: heap_bytes(pid)?,
-            });
-            if copied >= self.contents.records {
-                return Ok(samples);
-            }
-            if copied > copied_before {
-                (copied_before, progress_at) = (copied, Instant::now());
-            }
-            ensure!(
-                progress_at.elapsed() < PATIENCE,
-                "stuck at {copied} of {} records",
-                self.contents.records
-            );
-            thread::sleep(SAMPLE_INTERVAL);
-        }
-    }
-
-    fn check(&self, partition_dir: impl Fn(i32) -> PathBuf) -> Result<()> {
-        let found = Contents::read(partition_dir);
-        ensure!(found == self.contents, "the files hold {found:?} instead of {:?}", self.contents);
-        Ok(())
+    fn measure(&self, peer: &dyn Peer) -> Result<Reading> {
+        level_the_field(&self.dirs)?;
+        let mut copier = peer.start(&self.source, &self.topic, Traffic::Backlog)?;
+        let recording = Recording::take(&*copier, self.source.pid, self.progress(&*copier))?;
+        copier.stop();
+        let (found, expected) =
+            (Contents::read(&self.topic.dirs(&copier.data_dir())), &self.contents);
+        let is_whole =
+            if peer.is_exact() { found == *expected } else { found.records == expected.records };
+        ensure!(is_whole, "the files hold {found:?} instead of {expected:?}");
+        copier.remove()?;
+        recording.reading(self.contents.bytes)
     }
 }

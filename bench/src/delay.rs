@@ -1,55 +1,142 @@
 //! Times records from a stock producer on the source to a stock consumer.
 
-use anyhow::{Context, Result, ensure};
-use hdrhistogram::Histogram;
-use kmirror_harness::{Wire, wait_until};
-use serde::Serialize;
+use std::iter::once;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
 
-use crate::kafka::Kafka;
-use crate::mirror::Mirror;
-use crate::topic::{PARTITIONS, Topic};
+use anyhow::{Context, Result, bail, ensure};
+use kmirror_harness::{Scratch, Wire, wait_until};
 
-/// How the producer sends.
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Pace {
+use crate::backlog::Backlog;
+use crate::bench::{Bench, contender};
+use crate::contents::level_the_field;
+use crate::figure::{GIB, LONGEST, P50, P99, Reading, TIMED};
+use crate::java::Jvm;
+use crate::kafka::{Kafka, Source};
+use crate::peers::{Copier, Peer, Traffic};
+use crate::report::Table;
+use crate::topic::Topic;
+use crate::window::follow;
+use crate::workload::Shape;
+
+/// The row whose consumer reads without any copier.
+pub const SOURCE_ITSELF: &str = "source itself";
+
+/// Enough calls for the optimising compiler.
+const WARM_UP_RECORDS_MIN: u32 = 30_000;
+const WARM_UP_SECONDS_MIN: u32 = 5;
+/// For the change from the warm-up's rate to pass.
+const SETTLING: Duration = Duration::from_secs(1);
+
+/// Live traffic, and when it is timed.
+pub struct Delay<'a> {
+    pub bench: &'a Bench,
+    pub shape: Shape,
     pub records_per_second: u32,
-    pub records: u64,
+    /// At full size.
+    pub length: Duration,
+    /// If there is one, a copier is timed for as long as it takes to catch up with it.
+    pub backlog: Option<&'a Backlog>,
 }
 
-/// The delays of one run.
-#[derive(Clone, Copy, Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Delays {
-    pub p50_ms: f64,
-    pub p99_ms: f64,
-    pub max_ms: f64,
-}
-
-/// The consumer reads from `mirror`, or without one from the source itself.
-pub fn measure(kafka: &Kafka, mirror: Option<&Mirror>, pace: Pace) -> Result<Delays> {
-    let source = kafka.source();
-    let topic = Topic::create(source, "delay");
-    let node = mirror.map(|mirror| mirror.start(kafka, &topic));
-    let address = node.as_ref().map_or(source.address(), |node| node.address());
-    let mut server = Wire::connect(address);
-    wait_until("every partition to be served", || {
-        topic.end_offsets(&mut server).len() == PARTITIONS.len()
-    });
-    let Pace { records_per_second, records } = pace;
-    let printed = kafka.run_client(
-        "Delay",
-        &[&source.address(), &address, &topic.name, &records_per_second, &records],
-    );
-    drop(node);
-    kafka.delete(&topic);
-
-    let mut histogram = Histogram::<u64>::new(3)?;
-    for line in printed.lines() {
-        histogram.record(line.parse().with_context(|| format!("{line:?} is not a delay"))?)?;
+impl Delay<'_> {
+    pub fn title(&self) -> String {
+        let (rate, bytes) = (self.records_per_second, self.shape.value_bytes);
+        let gib = self.backlog.map(|backlog| backlog.contents.bytes as f64 / GIB);
+        let beside =
+            gib.map(|gib| format!(", beside a catch-up of {gib:.2} GiB")).unwrap_or_default();
+        format!("Delay from send to consumer: {rate} records of {bytes} B a second{beside}")
     }
-    ensure!(histogram.len() == records, "{} of {records} records were timed", histogram.len());
-    let [p50_ms, p99_ms, max_ms] =
-        [0.5, 0.99, 1.0].map(|quantile| histogram.value_at_quantile(quantile) as f64 / 1e3);
-    Ok(Delays { p50_ms, p99_ms, max_ms })
+
+    /// Times the source itself and `peers` in turn.
+    pub fn race(&self, kafka: &Kafka, peers: &[Box<dyn Peer + '_>]) -> Result<Table> {
+        let direct = contender(SOURCE_ITSELF, || self.through(kafka, None));
+        let copied =
+            peers.iter().map(|peer| contender(peer.name(), || self.through(kafka, Some(&**peer))));
+        let contenders: Vec<_> = once(direct).chain(copied).collect();
+        self.bench.rounds(self.title() + &kafka.route.describe(), &contenders)
+    }
+
+    fn through(&self, kafka: &Kafka, peer: Option<&dyn Peer>) -> Result<Reading> {
+        let (topic, source) = (Topic::of(&self.shape), kafka.source());
+        topic.create(&kafka.client(), &[]);
+        let writer = Source::plain(kafka.broker().address());
+        let reading = match peer {
+            None => self.time(&topic.name, &writer, &source, None)?,
+            Some(peer) => {
+                let mut copier = peer.start(&source, &topic, Traffic::Live)?;
+                let mut server = Wire::connect(copier.address());
+                wait_until("every partition to be served", || topic.is_served(&mut server));
+                let reader = Source::plain(copier.address());
+                let reading = self.time(&topic.name, &writer, &reader, Some(&mut *copier));
+                let reading = reading.with_context(|| format!("it logged:\n{}", copier.log()))?;
+                copier.remove()?;
+                reading
+            }
+        };
+        kafka.delete(&topic.name);
+        Ok(reading)
+    }
+
+    /// Makes one run that writes to `writer` and reads from `reader`.
+    pub fn time(
+        &self,
+        topic: &str,
+        writer: &Source,
+        reader: &Source,
+        copier: Option<&mut (dyn Copier + '_)>,
+    ) -> Result<Reading> {
+        self.backlog.map_or(Ok(()), |backlog| level_the_field(&backlog.dirs))?;
+        let mut clients = self.start_clients(topic, writer, reader)?;
+        clients.read_line()?;
+        thread::sleep(self.bench.scaled(SETTLING));
+        if let Some((backlog, copier)) = self.backlog.zip(copier) {
+            copier.add(&backlog.topic)?;
+            let mut done = backlog.progress(copier);
+            follow(f64::MIN_POSITIVE, || Ok(done()))?;
+            clients.tell("begin")?;
+            follow(1.0, || Ok(done()))?;
+        } else {
+            clients.tell("begin")?;
+            thread::sleep(self.bench.scaled(self.length));
+        }
+        clients.tell("end")?;
+
+        let line = clients.read_line()?;
+        let numbers: Result<Vec<f64>, _> = line.split_whitespace().map(str::parse).collect();
+        let Ok(&[records, p50_us, p99_us, max_us]) = numbers.as_deref() else {
+            bail!("{line:?} is not a summary of delays");
+        };
+        ensure!(records > 0.0, "the run was over before a record was due; make it larger");
+        Ok(vec![
+            (P50, p50_us / 1e3),
+            (P99, p99_us / 1e3),
+            (LONGEST, max_us / 1e3),
+            (TIMED, records),
+        ])
+    }
+
+    fn start_clients(&self, topic: &str, writer: &Source, reader: &Source) -> Result<Jvm> {
+        let [write_settings, read_settings] = [writer, reader]
+            .map(|side| side.settings.as_deref().unwrap_or(Path::new("/dev/null")).display());
+        let rate = self.records_per_second;
+        let warm_up = f64::from(WARM_UP_RECORDS_MIN.max(rate * WARM_UP_SECONDS_MIN));
+        let warm_up = (warm_up * self.bench.options.scale.min(1.0)) as u64;
+        let java = self.bench.clients.command(
+            "Delay",
+            &[
+                &writer.address,
+                &write_settings,
+                &reader.address,
+                &read_settings,
+                &topic,
+                &self.shape.value_bytes,
+                &self.shape.codec,
+                &rate,
+                &warm_up,
+            ],
+        );
+        Jvm::spawn(&java, Scratch::create_in(&self.bench.dir))
+    }
 }

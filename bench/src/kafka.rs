@@ -1,23 +1,21 @@
-//! The stock side: brokers set up for speed, and the Java clients that feed them.
+//! Stock brokers, set up for speed.
 
-use std::fs;
-use std::path::Path;
-use std::process::Command;
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use kmirror_harness::{
-    Authority, Broker, Cluster, ClusterBuilder, NodeBuilder, Release, Scratch, run, wait_until,
+    Authority, Broker, Client, Cluster, ClusterBuilder, Release, Settings, wait_until,
 };
 
-use crate::topic::Topic;
+use crate::link::{Link, Relay};
 
 /// The collector and heap limit of `kafka-server-start.sh`, with every compiler tier.
 const BROKER_JVM: [&str; 4] =
     ["-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20", "-XX:InitiatingHeapOccupancyPercent=35"];
-/// A short pause is worth more than throughput to the client that measures delays.
-const CLIENT_JVM: [&str; 3] = ["-Xmx512m", "-Xmn64m", "-XX:+UseSerialGC"];
 
-const BROKER_PROPERTIES: [(&str, &str); 7] = [
+const BROKER_PROPERTIES: Settings = &[
     ("num.replica.fetchers", "2"),
     // A follower that hears of a partition before its leader does would sit out a whole second.
     ("replica.fetch.backoff.ms", "20"),
@@ -30,111 +28,129 @@ const BROKER_PROPERTIES: [(&str, &str); 7] = [
     ("log.cleaner.backoff.ms", "15000"),
 ];
 
-const TLS_LISTENER: &str = "TLS";
+/// Every copier fetches through this listener. Producers use the plain one.
+const COPY_LISTENER: &str = "COPY";
+const CLIENT_FILE: &str = "client.properties";
 
-const CLIENT_SOURCES: [(&str, &str); 3] = [
-    ("Delay.java", include_str!("../java/Delay.java")),
-    ("JsonValues.java", include_str!("../java/JsonValues.java")),
-    ("Load.java", include_str!("../java/Load.java")),
-];
+/// How a copier reaches a source.
+#[derive(Clone)]
+pub struct Source {
+    pub address: String,
+    /// A Java client's settings, if it needs any.
+    pub settings: Option<PathBuf>,
+    /// Its process, if it runs on this machine.
+    pub pid: Option<u32>,
+}
 
-/// A source broker, and a follower once one is asked for.
+impl Source {
+    pub fn plain(address: &str) -> Self {
+        Self { address: address.to_owned(), settings: None, pid: None }
+    }
+}
+
+/// What lies between a source and its copiers.
+#[derive(Clone, Copy, Default)]
+pub struct Route {
+    pub tls: bool,
+    pub link: Option<Link>,
+}
+
+impl Route {
+    /// The end of a table's title.
+    pub fn describe(self) -> String {
+        let link = self.link.map(|link| format!(", {link}")).unwrap_or_default();
+        if self.tls { link + ", TLS" } else { link }
+    }
+}
+
+/// A cluster of one broker, and a second once it is asked for.
 pub struct Kafka {
-    cluster: Cluster,
-    classes: Scratch,
-    /// It is there if copies are made over TLS.
+    pub cluster: Cluster,
+    pub route: Route,
     authority: Option<Authority>,
+    relay: Option<Relay>,
 }
 
 impl Kafka {
-    pub fn start(dir: &Path, tls: bool) -> Result<Self> {
-        let classes = Scratch::create_in(dir);
-        let mut javac = Command::new("javac");
-        javac.current_dir(classes.path()).args(["-proc:none", "-cp", &Release::LATEST.classpath()]);
-        for (name, text) in CLIENT_SOURCES {
-            fs::write(classes.path().join(name), text)?;
-            javac.arg(name);
-        }
-        run(&mut javac).success();
+    /// One without TLS or a link.
+    pub fn plain(dir: &Path) -> Result<Self> {
+        Self::start(dir, Route::default(), &[])
+    }
 
+    pub fn start(dir: &Path, route: Route, properties: Settings) -> Result<Self> {
         let mut builder = Cluster::builder(Release::LATEST).base_dir(dir).jvm_flags(&BROKER_JVM);
-        for (key, value) in BROKER_PROPERTIES {
+        for (key, value) in BROKER_PROPERTIES.iter().chain(properties) {
             builder = builder.property(key, value);
         }
-        let authority = tls.then(Authority::create);
+        if route.tls || route.link.is_some() {
+            builder = builder
+                .listener(COPY_LISTENER, if route.tls { "SSL" } else { "PLAINTEXT" })
+                .property("inter.broker.listener.name", COPY_LISTENER);
+        }
+        let authority = route.tls.then(Authority::create);
         if let Some(authority) = &authority {
-            builder = replicate_over_tls(builder, authority);
+            builder = certify(builder, authority)?;
         }
-        Ok(Self { cluster: builder.start(), classes, authority })
+        let mut cluster = builder.start();
+        let relay = route.link.map(|link| put_behind(link, cluster.broker_mut(1))).transpose()?;
+        Ok(Self { cluster, route, authority, relay })
     }
 
-    /// Has `node` mirror `topic` through the listener that the follower uses.
-    pub fn connect(&self, node: NodeBuilder, topic: &Topic) -> NodeBuilder {
-        match &self.authority {
-            None => node.mirror(self.source().address(), &topic.name),
-            Some(authority) => node
-                .mirror(self.source().listener(TLS_LISTENER), &topic.name)
-                .set_mirror("security.protocol", "SSL")
-                .set_mirror("ssl.truststore.location", &authority.path("ca.crt")),
-        }
-    }
-
-    pub fn source(&self) -> &Broker {
+    /// The first broker.
+    pub fn broker(&self) -> &Broker {
         self.cluster.broker(1)
     }
 
-    /// The second broker, after [`Self::add_follower`].
-    pub fn follower(&self) -> &Broker {
-        self.cluster.broker(2)
+    pub fn client(&self) -> Client {
+        self.cluster.client()
     }
 
-    pub fn add_follower(&mut self) {
-        self.cluster.add_broker();
+    pub fn source(&self) -> Source {
+        let address = match &self.relay {
+            Some(relay) => relay.address(),
+            None if self.route.tls => self.broker().listener(COPY_LISTENER),
+            None => self.broker().address(),
+        };
+        let settings = self.authority.as_ref().map(|authority| authority.path(CLIENT_FILE).into());
+        Source { address: address.to_owned(), settings, pid: Some(self.broker().pid()) }
     }
 
-    /// Runs one of the programs in `bench/java` and returns what it printed.
-    pub fn run_client(&self, class: &str, arguments: &[&dyn ToString]) -> String {
-        let classpath =
-            format!("{}:{}", self.classes.path().display(), Release::LATEST.classpath());
-        let mut java = Release::LATEST.java(&CLIENT_JVM, "warn");
-        java.env("CLASSPATH", classpath)
-            .arg(class)
-            .args(arguments.iter().map(|word| word.to_string()));
-        run(&mut java).success()
-    }
-
-    /// Takes a finished copy away from the follower.
-    pub fn withdraw_follower(&self, topic: &Topic) -> Result<()> {
-        // Until it is in sync it is still being added, and the controller would then keep it.
-        let admin = self.cluster.client();
-        wait_until("the follower to be in sync", || {
-            admin.placements(&topic.name).iter().all(|placement| placement.isr.len() == 2)
-        });
-        topic.reassign(&[self.source()])?;
-        wait_for_deletion(self.follower(), topic);
-        Ok(())
-    }
-
-    pub fn delete(&self, topic: &Topic) {
-        self.cluster.client().delete_topic(&topic.name);
-        wait_for_deletion(self.source(), topic);
+    pub fn delete(&self, topic: &str) {
+        self.client().delete_topic(topic);
+        wait_for_deletion(self.broker(), topic);
     }
 }
 
-fn replicate_over_tls(builder: ClusterBuilder, authority: &Authority) -> ClusterBuilder {
+fn certify(builder: ClusterBuilder, authority: &Authority) -> Result<ClusterBuilder> {
     authority.issue("broker", "subjectAltName=IP:127.0.0.1", 30);
-    builder
-        .listener(TLS_LISTENER, "SSL")
-        .property("inter.broker.listener.name", TLS_LISTENER)
+    let trusted = authority.path("ca.crt");
+    let settings = "security.protocol=SSL\nssl.truststore.type=PEM\nssl.truststore.location=";
+    fs::write(authority.path(CLIENT_FILE), format!("{settings}{trusted}\n"))?;
+    Ok(builder
         .property("ssl.keystore.type", "PEM")
         .property("ssl.keystore.location", &authority.path("broker.pem"))
         .property("ssl.truststore.type", "PEM")
-        .property("ssl.truststore.location", &authority.path("ca.crt"))
+        .property("ssl.truststore.location", &trusted))
+}
+
+/// Has `broker` advertise the far end of a link. Its ports are known only once it has started.
+fn put_behind(link: Link, broker: &mut Broker) -> Result<Relay> {
+    let relay = Relay::start(link, broker.listener(COPY_LISTENER))?;
+    broker.stop();
+    let path = broker.data_dir().with_file_name("server.properties");
+    writeln!(
+        OpenOptions::new().append(true).open(path)?,
+        "advertised.listeners=PLAINTEXT://{},{COPY_LISTENER}://{}",
+        broker.address(),
+        relay.address()
+    )?;
+    broker.start();
+    Ok(relay)
 }
 
 /// Waits until `broker` has deleted its files of `topic`, so that the next run does not pay for it.
-fn wait_for_deletion(broker: &Broker, topic: &Topic) {
-    let prefix = format!("{}-", topic.name);
+pub fn wait_for_deletion(broker: &Broker, topic: &str) {
+    let prefix = format!("{topic}-");
     wait_until("a broker to delete its replicas", || {
         let entries = fs::read_dir(broker.data_dir()).expect("list a broker's directory");
         !entries.flatten().any(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))

@@ -9,7 +9,7 @@ use procfs::process::Process;
 use procfs::{CpuInfo, Current, Meminfo};
 use serde::Serialize;
 
-use crate::window::GIB;
+use crate::figure::GIB;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
