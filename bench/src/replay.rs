@@ -26,7 +26,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::{Decodable, Encodable};
 use kmirror_harness::{files_with_extension, read_batches};
-use rustix::net::SendFlags;
+use rustix::net::{SendFlags, sockopt};
 
 use crate::kafka::Source;
 use crate::loopback::Server;
@@ -39,6 +39,7 @@ const VERSIONS: [(ApiKey, i16, i16); 4] = [
     (ApiKey::ListOffsets, 4, 7),
     (ApiKey::Fetch, 13, 13),
 ];
+const SEND_BUFFER_BYTES: usize = 512 << 10;
 const BROKER: BrokerId = BrokerId(1);
 const TOPIC_ID: &str = "6b6d6972-726f-4272-8570-6c6179656421";
 
@@ -98,6 +99,10 @@ impl Log {
     }
 
     fn serve(&self, mut stream: TcpStream) -> Result<()> {
+        // On loopback, pacing and a deep queue only make work for the kernel's threads, for which
+        // the node would be charged.
+        sockopt::set_tcp_congestion(&stream, "reno")?;
+        sockopt::set_socket_send_buffer_size(&stream, SEND_BUFFER_BYTES)?;
         loop {
             let mut size = [0; 4];
             stream.read_exact(&mut size)?;
