@@ -19,6 +19,7 @@ const RECORDS: u64 = 23_000_000;
 const KILLED_AT: f64 = 0.925;
 
 const SERVING: Figure = Figure::new("servingSeconds", "Serving after s", 3);
+const LISTENING: Figure = Figure::new("listeningSeconds", "Listening after s", 3);
 const STORED: Figure = Figure::new("storedGib", "Stored GiB", 2);
 
 pub fn run(bench: &Bench) -> Result<()> {
@@ -44,6 +45,7 @@ fn measure(mirror: &Mirror, backlog: &Backlog) -> Result<Reading> {
 
     let start = Instant::now();
     node.start();
+    let listening = start.elapsed().as_secs_f64();
     let mut server = Wire::connect(node.address());
     wait_until("every partition to be served", || topic.is_served(&mut server));
     for (partition, end) in topic.offsets(&mut server, LATEST) {
@@ -51,5 +53,5 @@ fn measure(mirror: &Mirror, backlog: &Backlog) -> Result<Reading> {
         ensure!(is_read, "partition {partition} ends at {end}, and its last record cannot be read");
     }
     let stored_gib = done * backlog.contents.bytes as f64 / GIB;
-    Ok(vec![(SERVING, start.elapsed().as_secs_f64()), (STORED, stored_gib)])
+    Ok(vec![(SERVING, start.elapsed().as_secs_f64()), (LISTENING, listening), (STORED, stored_gib)])
 }
