@@ -18,6 +18,7 @@ mod fidelity;
 mod fixtures;
 mod guarded;
 mod interruptions;
+mod joined;
 #[cfg(feature = "gssapi")]
 mod kerberos;
 mod leaders;

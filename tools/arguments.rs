@@ -68,7 +68,7 @@ pub struct Run {
     pub mirror_config: Option<PathBuf>,
     #[command(flatten)]
     pub home: Home,
-    /// Where clients connect [default: 127.0.0.1:9192]
+    /// Where clients connect or, on a joined node, only admin calls [default: 127.0.0.1:9192]
     #[arg(long, value_name = "HOST:PORT")]
     pub listen: Option<String>,
     /// Set one of the node's keys; may be repeated
@@ -119,8 +119,11 @@ pub enum User {
 #[derive(Args)]
 pub struct Check {
     /// Settings for the source, `bootstrap.servers` at least; a Java client's file will do
+    #[arg(long, value_name = "FILE", required_unless_present = "config")]
+    pub mirror_config: Option<PathBuf>,
+    /// Settings of a node; if it joins a Kafka cluster, that is tried too
     #[arg(long, value_name = "FILE")]
-    pub mirror_config: PathBuf,
+    pub config: Option<PathBuf>,
     /// Try the rights on these topics only [default: all that the source lists]
     #[arg(long, visible_alias = "topics", value_name = "PATTERN")]
     pub topic: Option<Pattern>,

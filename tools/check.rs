@@ -1,16 +1,23 @@
-//! `kmirror check`: tries a mirror's settings against its source.
+//! `kmirror check`: tries a mirror's settings against its source, and a node's against the cluster that it joins.
 
 use anyhow::ensure;
 use kmirror_engine::Properties;
-use kmirror_engine::check::{Step, Verdict};
+use kmirror_engine::check::{self, Step, Verdict};
 
 use crate::arguments::Check;
 use crate::output;
 
 pub fn check(arguments: &Check) -> anyhow::Result<()> {
-    let settings = Properties::load(&arguments.mirror_config)?;
-    let steps = kmirror_engine::check::check(&settings, arguments.topic.as_ref());
-    let steps = crate::block_on(async { Ok(steps.await?) })?;
+    let steps = crate::block_on(async {
+        let mut steps = Vec::new();
+        if let Some(path) = &arguments.mirror_config {
+            steps.extend(check::check(&Properties::load(path)?, arguments.topic.as_ref()).await?);
+        }
+        if let Some(path) = &arguments.config {
+            steps.extend(check::check_joining(&Properties::load(path)?).await?);
+        }
+        Ok(steps)
+    })?;
     if arguments.json {
         output::json(&steps)?;
     } else {

@@ -20,7 +20,8 @@ pub fn run(arguments: Run) -> anyhow::Result<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
     let mut properties = node_properties(arguments.home, arguments.overrides)?;
-    properties.extend(arguments.listen.map(|address| ("listeners", address)));
+    let key = NodeConfig::own_listener_key(&properties);
+    properties.extend(arguments.listen.map(|address| (key, address)));
     let config = NodeConfig::new(&properties)?;
 
     let mut source = load(arguments.mirror_config.as_deref())?;

@@ -2,20 +2,26 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
+use futures_util::future::LocalBoxFuture;
 use kmirror_io::mailbox::{self, Sender};
 use kmirror_io::{Backend, Cores, Pool, spawn_shard};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
+use crate::acl::Acls;
 use crate::config::{ConfigError, MirrorConfig, NodeConfig};
 use crate::coordinator::{self, Inputs, Surroundings};
+use crate::destination::kafka::{Applicant, Endpoint};
 use crate::destination::{Destination, Standalone};
 use crate::fetcher::{self, Command, Report, Throttle};
 use crate::log::{DataDirectory, DirectoryError, LogError};
 use crate::protocol::admin::Refusal;
-use crate::server::{self, Accepted, Budget, Groups, ListenError, Listener, Service, Users};
+use crate::server::{
+    self, Accepted, Budget, Groups, ListenError, Listener, Offer, Service, Store, Users,
+};
 use crate::state::{Seed, State};
 
 const MAILBOX_CAPACITY: usize = 1024;
@@ -37,6 +43,8 @@ enum Failure {
     Seed(#[from] Refusal),
     #[error(transparent)]
     Listen(#[from] ListenError),
+    #[error("cannot join the cluster: {0}")]
+    Join(String),
     #[error("cannot start the node's threads: {0}")]
     Threads(io::Error),
     #[error("the coordinator's thread has panicked")]
@@ -68,18 +76,16 @@ impl Node {
         let listeners = checked.into_iter().map(Listener::bind).collect::<Result<Vec<_>, _>>()?;
         let address = listeners[0].0.address;
         let pool = Pool::new().map_err(Failure::Threads)?;
-        let (standalone, state) = Standalone::open(directory, pool.clone())?;
 
         let (stop, stopped) = oneshot::channel();
         let (outcome, outcomes) = mpsc::channel();
-        let groups = Groups::new(standalone.offsets(), config.initial_rebalance_delay);
         let budget = Arc::new(Budget::new(config.client_limits));
-        let parts =
-            Parts { config, backend, budget, pool, standalone, groups, throttle: Arc::default() };
         let thread = spawn_shard("kmirror-coord".into(), None, Backend::Epoll, async move || {
-            let ended =
-                parts.run(listeners, state, seed, || _ = outcome.send(Ok(())), stopped).await;
-            let _ = outcome.send(ended);
+            let started = outcome.clone();
+            let started = Box::new(move || _ = started.send(Ok(())));
+            let parts =
+                Parts { config, backend, budget, pool, listeners, seed, started, stop: stopped };
+            let _ = outcome.send(parts.run(directory).await);
         });
         let node =
             Self { address, running: Some((stop, thread.map_err(Failure::Threads)?)), outcomes };
@@ -132,14 +138,24 @@ fn choose_backend(wanted: Option<Backend>) -> Result<Backend, Failure> {
     }
 }
 
+/// What the coordinator's thread starts with.
 struct Parts {
     config: NodeConfig,
     backend: Backend,
     budget: Arc<Budget>,
     pool: Pool,
-    standalone: Standalone,
-    groups: Groups,
-    throttle: Arc<Throttle>,
+    listeners: Vec<(Listener, TcpListener)>,
+    seed: Option<Seed>,
+    started: Box<dyn FnOnce()>,
+    stop: oneshot::Receiver<()>,
+}
+
+/// A destination that has been opened.
+struct Opened<D> {
+    destination: D,
+    state: State,
+    offer: Offer,
+    acls: watch::Receiver<Arc<Acls>>,
 }
 
 struct ShardHandle {
@@ -150,70 +166,106 @@ struct ShardHandle {
 
 impl Parts {
     /// The life of the coordinator's thread.
-    async fn run(
-        self,
-        listeners: Vec<(Listener, TcpListener)>,
-        state: State,
-        seed: Option<Seed>,
-        started: impl FnOnce(),
-        stop: oneshot::Receiver<()>,
-    ) -> Result<(), Failure> {
-        let mut shards = Vec::new();
-        let served = async {
-            let inputs = self.start_shards(&mut shards).map_err(Failure::Threads)?;
-            let commands = shards.iter().map(|shard| shard.commands.clone()).collect();
-            let around = Surroundings {
-                config: self.config.clone(),
-                throttle: Arc::clone(&self.throttle),
-                pool: self.pool.clone(),
-                shards: commands,
+    async fn run(self, directory: DataDirectory) -> Result<(), Failure> {
+        let (pool, config) = (self.pool.clone(), self.config.clone());
+        let Some(join) = config.join.clone() else {
+            let lent = pool.clone();
+            let (standalone, state) = pool.run(move || Standalone::open(directory, lent)).await?;
+            let groups = Groups::new(standalone.offsets(), config.initial_rebalance_delay);
+            let offer = Offer::Standalone(Store {
+                catalog: standalone.subscribe(),
+                groups: groups.clone(),
+            });
+            let opened = Opened {
+                destination: standalone.clone(),
+                state,
+                offer,
+                acls: standalone.subscribe_acls(),
             };
+            let served = self.serve(opened, async |work| {
+                tokio::select! {
+                    () = work => {}
+                    () = standalone.clone().keep_up(config) => {}
+                    () = groups.keep_time() => {}
+                }
+            });
+            return served
+                .await
+                .and(pool.run(move || standalone.close()).await.map_err(Failure::Log));
+        };
+        let relayed = self.listeners.iter().filter(|(listener, _)| listener.config.relay.is_some());
+        let endpoints = relayed.map(|(listener, _)| Endpoint {
+            name: listener.config.name.clone(),
+            address: listener.advertised(),
+            security_protocol: listener.config.protocol_id() as i16,
+        });
+        let applicant = Applicant {
+            node_id: config.node_id,
+            config: join,
+            directory: directory.path().into(),
+            endpoints: endpoints.collect(),
+            pool: pool.clone(),
+        };
+        let (joined, state) = applicant.join().await.map_err(Failure::Join)?;
+        let offer = Offer::Joined(joined.guest(config.super_users));
+        let opened =
+            Opened { destination: Rc::clone(&joined), state, offer, acls: joined.subscribe_acls() };
+        let served = self.serve(opened, async |work| joined.run(work).await).await;
+        served.and(pool.run(joined.tail_remover()).await.map_err(Failure::Log))
+    }
+
+    /// Runs the shards and the coordinator. `accompany` does the destination's own work around theirs.
+    async fn serve<D: Destination>(
+        self,
+        opened: Opened<D>,
+        accompany: impl AsyncFnOnce(LocalBoxFuture<'_, ()>),
+    ) -> Result<(), Failure> {
+        let (mut shards, throttle) = (Vec::new(), Arc::default());
+        let inputs = self.start_shards(&opened, &throttle, &mut shards);
+        let Self { config, backend, budget, pool, listeners, seed, started, stop } = self;
+        let served = async {
+            let inputs = inputs.map_err(Failure::Threads)?;
+            let commands = shards.iter().map(|shard| shard.commands.clone()).collect();
+            let around = Surroundings { config, throttle, pool: pool.clone(), shards: commands };
             let coordinator =
-                coordinator::start(around, self.standalone.clone(), state, seed).await?;
+                coordinator::start(around, opened.destination, opened.state, seed).await?;
             for (Listener { address, config, .. }, _) in &listeners {
                 tracing::info!(
-                    "listening on {address} ({}; {} shards on {})",
+                    "listening on {address} ({}; {} shards on {backend})",
                     config.name,
-                    shards.len(),
-                    self.backend
+                    shards.len()
                 );
             }
             let inboxes: Vec<_> = shards.iter().map(|shard| shard.connections.clone()).collect();
-            let accepting = server::accept(listeners, &self.budget, &self.pool, &inboxes)
-                .map_err(Failure::Threads)?;
+            let _accepting =
+                server::accept(listeners, &budget, &pool, &inboxes).map_err(Failure::Threads)?;
             started();
-            tokio::select! {
-                () = coordinator.run(inputs, async { _ = stop.await }) => {}
-                _ = accepting.join_all() => {}
-                () = self.standalone.clone().keep_up(self.config.clone()) => {}
-                () = self.groups.clone().keep_time() => {}
-            }
+            accompany(Box::pin(coordinator.run(inputs, async { _ = stop.await }))).await;
             Ok::<_, Failure>(())
         };
         let served = served.await;
         for shard in &shards {
             let _ = shard.commands.send(Command::Exit).await;
         }
-        let standalone = self.standalone;
-        let closed = self.pool.run(move || {
-            shards.into_iter().for_each(|shard| _ = shard.thread.join());
-            standalone.close()
-        });
-        served.and(closed.await.map_err(Failure::Log))
+        pool.run(move || shards.into_iter().for_each(|shard| _ = shard.thread.join())).await;
+        served
     }
 
-    fn start_shards(&self, shards: &mut Vec<ShardHandle>) -> io::Result<Inputs> {
+    fn start_shards<D: Destination>(
+        &self,
+        opened: &Opened<D>,
+        throttle: &Arc<Throttle>,
+        shards: &mut Vec<ShardHandle>,
+    ) -> io::Result<Inputs> {
         let (report_sender, reports) = mailbox::bounded::<Report>(MAILBOX_CAPACITY);
         let (coordinator, requests) = mailbox::bounded(MAILBOX_CAPACITY);
         let service = Service {
             node_id: self.config.node_id,
-            acls: self.standalone.subscribe_acls(),
+            acls: opened.acls.clone(),
             super_users: self.config.enforces_acls().then(|| self.config.super_users.clone()),
             users: Users::of(&self.config),
             budget: Arc::clone(&self.budget),
-            catalog: self.standalone.subscribe(),
             coordinator,
-            groups: self.groups.clone(),
             pool: self.pool.clone(),
         };
         let cores = Cores::allowed()?;
@@ -222,19 +274,19 @@ impl Parts {
             let (connections, connection_inbox) = mailbox::bounded(MAILBOX_CAPACITY);
             let shard = fetcher::Shard {
                 node_id: self.config.node_id,
-                cluster_id: self.standalone.catalog().cluster_id.clone(),
+                cluster_id: opened.destination.catalog().cluster_id.clone(),
                 index,
-                throttle: Arc::clone(&self.throttle),
+                throttle: Arc::clone(throttle),
                 pool: self.pool.clone(),
                 reports: report_sender.clone(),
             };
-            let service = service.clone();
+            let (service, offer) = (service.clone(), opened.offer.clone());
             let thread = spawn_shard(
                 format!("kmirror-{index}"),
                 cores.for_shard(index),
                 self.backend,
                 async move || {
-                    tokio::task::spawn_local(server::serve(service, connection_inbox));
+                    tokio::task::spawn_local(server::serve(service, offer, connection_inbox));
                     fetcher::run(shard, command_inbox).await;
                 },
             )?;

@@ -8,6 +8,8 @@ use tokio::runtime::Runtime;
 
 /// Threads start on demand. Most of them wait for the disk, so there may be more than cores.
 const THREADS_MAX: usize = 64;
+/// How many items of one list wait for the disk at once.
+const MAP_THREADS: usize = 16;
 
 /// A handle to the background threads. They end with the last handle.
 #[derive(Clone, Debug)]
@@ -47,6 +49,29 @@ impl Pool {
             drop(alive);
             outcome.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
         }
+    }
+
+    /// Runs `work` for each of `items`, on several threads, and returns the results in order.
+    pub async fn map<T, R>(
+        &self,
+        items: Vec<T>,
+        work: impl Fn(T) -> R + Send + Sync + 'static,
+    ) -> Vec<R>
+    where
+        T: Send + 'static,
+        R: Send + 'static,
+    {
+        let (work, share) = (Arc::new(work), items.len().div_ceil(MAP_THREADS));
+        let (mut items, mut jobs, mut results) = (items.into_iter(), Vec::new(), Vec::new());
+        while items.len() > 0 {
+            let (work, items): (_, Vec<_>) =
+                (Arc::clone(&work), items.by_ref().take(share).collect());
+            jobs.push(self.run(move || items.into_iter().map(&*work).collect::<Vec<_>>()));
+        }
+        for job in jobs {
+            results.extend(job.await);
+        }
+        results
     }
 }
 

@@ -8,6 +8,9 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::{ring, socket};
 
+/// As a main thread's. A build without optimization copies large futures on the stack.
+const STACK_BYTES: usize = 8 << 20;
+
 /// How a shard waits for its sockets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
@@ -89,16 +92,17 @@ pub fn spawn_shard<F: Future<Output = ()>>(
     main: impl FnOnce() -> F + Send + 'static,
 ) -> io::Result<JoinHandle<()>> {
     let (report, started) = crossbeam::channel::bounded(1);
-    let thread = std::thread::Builder::new().name(name).spawn(move || {
-        let outcome = run(core, backend, async {
-            let _ = report.send(Ok(()));
-            main().await;
-            socket::close_all();
-        });
-        if outcome.is_err() {
-            let _ = report.send(outcome);
-        }
-    })?;
+    let thread =
+        std::thread::Builder::new().name(name).stack_size(STACK_BYTES).spawn(move || {
+            let outcome = run(core, backend, async {
+                let _ = report.send(Ok(()));
+                main().await;
+                socket::close_all();
+            });
+            if outcome.is_err() {
+                let _ = report.send(outcome);
+            }
+        })?;
     started.recv().map_err(io::Error::other)??;
     Ok(thread)
 }

@@ -99,6 +99,14 @@ impl Stream {
         self.tls.as_ref()?.connection.peer_certificates()?.first()
     }
 
+    /// The address of this end.
+    pub fn local_address(&self) -> io::Result<SocketAddr> {
+        match &*self.socket {
+            Socket::Ring(socket) => socket.local_addr(),
+            Socket::Epoll(socket) => socket.borrow().local_addr(),
+        }
+    }
+
     /// Sets how long each later wait may last.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;

@@ -105,6 +105,32 @@ impl Acl {
         self.prefix().map_or(&*self.name == name, |prefix| name.starts_with(prefix))
     }
 
+    /// What keeps every producer from `topic`, but for the super users.
+    pub fn write_denial(topic: &str) -> Self {
+        Self {
+            resource: Resource::Topic,
+            name: topic.into(),
+            matching: Matching::Literal,
+            principal: EVERY_USER.into(),
+            host: WILDCARD.into(),
+            operation: Operation::Write,
+            permission: Permission::Deny,
+        }
+    }
+
+    /// Whether it could let a request from `one` through and not the same from `other`.
+    pub fn favours_host(&self, one: IpAddr, other: IpAddr) -> bool {
+        let names = |address| is_within(address, &self.host) == Some(true);
+        match self.permission {
+            Permission::Allow => names(one) && !names(other),
+            Permission::Deny => names(other) && !names(one),
+        }
+    }
+
+    pub fn is_about(&self, principal: &str) -> bool {
+        *self.principal == *principal || &*self.principal == EVERY_USER
+    }
+
     /// Whether it has a say when `requester` asks for `operation`. Only a grant implies others.
     fn concerns(&self, requester: &Requester, operation: Operation) -> bool {
         use Operation::{All, Alter, AlterConfigs, Delete, Describe, DescribeConfigs, Read, Write};
@@ -115,7 +141,7 @@ impl Acl {
         (self.operation == operation
             || self.operation == All
             || (implies && self.permission == Permission::Allow))
-            && (*self.principal == *requester.principal || &*self.principal == EVERY_USER)
+            && self.is_about(&requester.principal)
             && (&*self.host == WILDCARD || is_within(requester.host, &self.host) == Some(true))
     }
 }

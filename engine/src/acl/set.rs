@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Acl, Operation, Permission, Resource};
+use super::{Acl, Operation, Permission, Resource, WILDCARD};
 
 /// Who asks, and from where.
 #[derive(Clone, Debug)]
@@ -31,6 +31,7 @@ pub struct Acls {
     /// By their prefix, or else their name.
     index: HashMap<String, Vec<Acl>>,
     prefix_lens: BTreeSet<usize>,
+    by_host: Vec<Acl>,
 }
 
 impl Acls {
@@ -40,7 +41,18 @@ impl Acls {
             prefix_lens.extend(acl.prefix().map(str::len));
             index.entry(acl.prefix().unwrap_or(&acl.name).into()).or_default().push(acl.clone());
         }
-        Self { claims, index, prefix_lens }
+        let by_host = claims
+            .iter()
+            .map(|claim| &claim.acl)
+            .filter(|acl| &*acl.host != WILDCARD)
+            .cloned()
+            .collect();
+        Self { claims, index, prefix_lens, by_host }
+    }
+
+    /// The ACLs that are not about every host.
+    pub fn by_host(&self) -> impl Iterator<Item = &Acl> {
+        self.by_host.iter()
     }
 
     /// In the order of their ACLs.
@@ -57,7 +69,8 @@ impl Acls {
             .filter(move |&acl| last.replace(acl) != Some(acl))
     }
 
-    fn covering(&self, resource: Resource, name: &str) -> impl Iterator<Item = &Acl> {
+    /// The ACLs about one resource.
+    pub fn covering(&self, resource: Resource, name: &str) -> impl Iterator<Item = &Acl> {
         let prefixes = self.prefix_lens.range(..name.len()).filter_map(|&len| name.get(..len));
         (prefixes.chain([name]).filter_map(|key| self.index.get(key)).flatten())
             .filter(move |acl| acl.resource == resource && acl.covers(name))

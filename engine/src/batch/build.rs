@@ -26,6 +26,21 @@ pub fn build(timestamp: i64, entries: impl IntoIterator<Item = impl Into<NewReco
     encode(&records(0, timestamp, entries))
 }
 
+/// As [`build`], from an idempotent producer whose first record here has `sequence`.
+pub fn build_sequenced(
+    timestamp: i64,
+    (producer_id, sequence): (i64, i32),
+    entries: impl IntoIterator<Item = impl Into<NewRecord>>,
+) -> Vec<u8> {
+    let sequenced = |record: Record| Record {
+        producer_id,
+        producer_epoch: 0,
+        sequence: sequence.wrapping_add(record.offset as i32),
+        ..record
+    };
+    encode(&records(0, timestamp, entries).into_iter().map(sequenced).collect::<Vec<_>>())
+}
+
 /// The marker that aborts a producer's open transaction.
 pub fn abort_marker(timestamp: i64, producer_id: i64, producer_epoch: i16) -> Vec<u8> {
     // The key is version 0 and type 0. The value is version 0 and coordinator epoch 0.

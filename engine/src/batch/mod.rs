@@ -11,7 +11,7 @@ mod rebuild;
 pub mod records;
 pub mod validate;
 
-pub use build::{NewRecord, abort_marker, build};
+pub use build::{NewRecord, abort_marker, build, build_sequenced};
 pub use marker::Outcome;
 pub use producer_id::ProducerIdMap;
 pub use rebuild::rebuild;

@@ -10,6 +10,7 @@ use super::{Batch, BatchError, CODEC_MASK, HEADER_SIZE, Header};
 /// The most that one batch may decompress to. Producers stop at a few MiB unless told otherwise.
 pub const DECOMPRESSED_SIZE_MAX: usize = 256 << 20;
 
+const READ_STEP_MIN: usize = 32 << 10;
 /// What snappy-java puts before its blocks, ahead of two version numbers.
 pub(super) const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_SIZE: usize = 16;
@@ -133,8 +134,16 @@ fn check_size(size: usize, limit: usize) -> io::Result<()> {
 }
 
 fn read_all(decoder: impl Read, limit: usize) -> io::Result<Cow<'static, [u8]>> {
-    let mut output = Vec::new();
-    check_size(decoder.take(limit as u64 + 1).read_to_end(&mut output)?, limit)?;
+    let (mut decoder, mut output) = (decoder.take(limit as u64 + 1), Vec::new());
+    // Left to itself, the buffer would double to twice the limit.
+    while decoder.limit() > 0 {
+        let step = (output.len().max(READ_STEP_MIN) as u64).min(decoder.limit());
+        output.reserve_exact(step as usize);
+        if (decoder.by_ref().take(step).read_to_end(&mut output)? as u64) < step {
+            break;
+        }
+    }
+    check_size(output.len(), limit)?;
     Ok(output.into())
 }
 

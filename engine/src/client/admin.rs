@@ -69,7 +69,16 @@ impl Connection {
         &mut self,
         call: &C,
     ) -> Result<Result<C::Response, Refusal>, ClientError> {
-        let answer = self.call(&Json::<C>::from(to_json(call))).await?;
+        self.call_admin_at(call, self.version::<Json<C>>()?).await
+    }
+
+    /// As [`Connection::call_admin`], on a listener whose list of APIs is a stock broker's.
+    pub async fn call_admin_at<C: AdminCall>(
+        &mut self,
+        call: &C,
+        version: i16,
+    ) -> Result<Result<C::Response, Refusal>, ClientError> {
+        let answer = self.call_at(&Json::<C>::from(to_json(call)), version).await?;
         serde_json::from_slice(&answer.bytes)
             .map_err(|cause| self.error(Malformed::from_cause(cause)))
     }

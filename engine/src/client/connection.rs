@@ -25,6 +25,9 @@ const PIPELINED_MAX: usize = 64;
 /// It puts a line end in the first request, so that a server of a text protocol answers and is known.
 const FIRST_CORRELATION_ID: i32 = b'\n' as i32;
 
+/// A relayed request can name any time to wait.
+const RELAYED_WAIT_MAX: Duration = Duration::from_secs(600);
+
 /// How to connect.
 #[derive(Clone)]
 pub struct ClientSettings {
@@ -64,8 +67,11 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects, learns which versions the peer has, and authenticates.
-    pub async fn open(address: &Address, settings: &ClientSettings) -> Result<Self, ClientError> {
+    /// Connects, with TLS if the settings have it, and sends nothing.
+    pub async fn open_bare(
+        address: &Address,
+        settings: &ClientSettings,
+    ) -> Result<Self, ClientError> {
         let timeout = settings.connect_timeout.min(settings.request_timeout);
         let failed = |cause| ClientError { address: address.clone(), cause };
         let loaded = settings.credentials.load().await.map_err(|error| failed(error.into()))?;
@@ -75,7 +81,7 @@ impl Connection {
                 .await
                 .map_err(failed)?;
         }
-        let mut connection = Self {
+        Ok(Self {
             stream,
             address: address.clone(),
             credentials: settings.credentials.clone(),
@@ -85,7 +91,12 @@ impl Connection {
             correlation_id: FIRST_CORRELATION_ID - 1,
             request_timeout: timeout,
             timeout,
-        };
+        })
+    }
+
+    /// Connects, learns which versions the peer has, and authenticates.
+    pub async fn open(address: &Address, settings: &ClientSettings) -> Result<Self, ClientError> {
+        let mut connection = Self::open_bare(address, settings).await?;
         // Every broker has version 0, so there is nothing to fall back from.
         let answer = connection.exchange(&ApiVersionsRequest::default(), 0).await?;
         if let Some(code) = answer.error_code.err() {
@@ -97,8 +108,8 @@ impl Connection {
             .map(|api| (api.api_key, VersionRange { min: api.min_version, max: api.max_version }));
         connection.versions = ranges.collect();
         connection.request_timeout = settings.request_timeout;
-        connection.renew_at = connection.log_in(&loaded, settings.credentials.pool.clone()).await?;
-        Ok(connection)
+        connection.renew_at = Some(Instant::now());
+        connection.renew_session().await.map(|()| connection)
     }
 
     /// Authenticates again if it is time. No response may be pending.
@@ -108,6 +119,24 @@ impl Connection {
             self.renew_at = self.log_in(&loaded, self.credentials.pool.clone()).await?;
         }
         Ok(())
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Sends another client's request as it is, without its size, and returns the response's frame.
+    pub async fn relay(
+        &mut self,
+        request: Bytes,
+        correlation_id: i32,
+    ) -> Result<Vec<Bytes>, ClientError> {
+        self.correlation_id = correlation_id;
+        self.timeout = RELAYED_WAIT_MAX;
+        self.stream.set_timeout(self.timeout);
+        self.stream.send(frame::sized(request)).await.map_err(|error| self.io_error(error))?;
+        let size = self.start_response(RESPONSE_SIZE_MAX).await?;
+        self.stream.read_bytes(size).await.map(frame::sized).map_err(|error| self.io_error(error))
     }
 
     /// `cause`, as an error of this connection.

@@ -7,8 +7,10 @@ mod credentials;
 mod error;
 #[cfg(feature = "gssapi")]
 mod kerberos;
+mod links;
 mod oauth;
 mod offsets;
+mod reading;
 mod sasl;
 mod tls;
 
@@ -17,6 +19,7 @@ pub use cluster::{Cluster, ClusterView, Leader, TopicView, explain};
 pub use connection::{ClientSettings, Connection};
 pub use credentials::Credentials;
 pub use error::{Cause, ClientError};
+pub use links::Links;
 pub use offsets::{Answers, by_topic};
 
 use std::time::Duration;

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use kafka_protocol::error::ParseResponseErrorCode;
-use kafka_protocol::messages::ListOffsetsRequest;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
 use super::{ClientError, Connection, Leader, explain};
 use crate::id::TopicPartition;
-use crate::protocol::string;
+use crate::protocol::{CONSUMER, string};
 
 /// An answer for each partition, or why there is none.
 pub struct Answers<T>(HashMap<TopicPartition, Result<T, String>>);
@@ -49,6 +49,21 @@ impl Connection {
         asked: &[(TopicPartition, Leader)],
         timestamp: i64,
     ) -> Result<Answers<i64>, ClientError> {
+        let response = self.list_offsets_as(CONSUMER, asked, timestamp).await?;
+        Ok(Answers::collect(response.topics.iter().flat_map(|topic| {
+            topic.partitions.iter().map(|answer| {
+                (topic.name.as_str(), answer.partition_index, answer.error_code, answer.offset)
+            })
+        })))
+    }
+
+    /// As [`Connection::list_offsets`], with the whole response that `replica_id` gets.
+    pub async fn list_offsets_as(
+        &mut self,
+        replica_id: i32,
+        asked: &[(TopicPartition, Leader)],
+        timestamp: i64,
+    ) -> Result<ListOffsetsResponse, ClientError> {
         let partitions = asked.iter().map(|(partition, leader)| {
             let ask = ListOffsetsPartition::default().with_partition_index(partition.partition);
             (partition, ask.with_current_leader_epoch(leader.epoch).with_timestamp(timestamp))
@@ -57,14 +72,9 @@ impl Connection {
             ListOffsetsTopic::default().with_name(string(name)).with_partitions(asks)
         });
         let request = ListOffsetsRequest::default()
-            .with_replica_id((-1).into())
+            .with_replica_id(replica_id.into())
             .with_timeout_ms(self.request_timeout.as_millis() as i32)
             .with_topics(topics.collect());
-        let response = self.call(&request).await?;
-        Ok(Answers::collect(response.topics.iter().flat_map(|topic| {
-            topic.partitions.iter().map(|answer| {
-                (topic.name.as_str(), answer.partition_index, answer.error_code, answer.offset)
-            })
-        })))
+        self.call(&request).await
     }
 }

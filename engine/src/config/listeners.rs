@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use super::properties::{Reader, list};
-use super::{Address, ConfigError, NodeConfig, Properties};
+use super::{Address, ClientSecurity, ConfigError, NodeConfig, Properties};
 use crate::security::principal::MappingRules;
 use crate::security::scram::Hash;
 use crate::security::{ClientAuth, TlsSettings};
 
-const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
+/// In the order of Kafka's numbers for them.
+pub(super) const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
+const MAP: &str = "listener.security.protocol.map";
 const CLIENT_AUTH: &str = "ssl.client.auth";
 const MAPPING_RULES: &str = "ssl.principal.mapping.rules";
-const MECHANISMS: &str = "sasl.enabled.mechanisms";
+pub(super) const MECHANISMS: &str = "sasl.enabled.mechanisms";
 /// A store's contents show its type, so the last two have no effect.
 const KEYS: [&str; 5] =
     [CLIENT_AUTH, MAPPING_RULES, MECHANISMS, "ssl.keystore.type", "ssl.truststore.type"];
@@ -46,6 +48,15 @@ pub struct ListenerConfig {
     pub mapping_rules: MappingRules,
     /// Empty without SASL.
     pub mechanisms: Vec<LoginMechanism>,
+    /// There if it is one of a joined cluster's.
+    pub relay: Option<Relay>,
+}
+
+/// How a listener's clients are passed on to the stock brokers.
+#[derive(Clone, Debug)]
+pub struct Relay {
+    pub security: ClientSecurity,
+    pub is_inter_broker: bool,
 }
 
 impl ListenerConfig {
@@ -72,12 +83,10 @@ impl ListenerConfig {
         node: &Properties,
     ) -> Result<Self, ConfigError> {
         let (has_tls, has_sasl) = (protocol.ends_with("SSL"), protocol.starts_with("SASL"));
-        let (mut properties, prefix) = (node.clone(), prefix(&name));
+        let mut node = node.clone();
         // As on a broker, a SASL listener asks for certificates only under its own prefix.
-        properties.extend(has_sasl.then_some((CLIENT_AUTH, "none")));
-        properties.extend(
-            node.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?, value))),
-        );
+        node.extend(has_sasl.then_some((CLIENT_AUTH, "none")));
+        let properties = scoped(&node, &name);
         let mut read = Reader::new(&properties);
         let choices = [
             ("none", ClientAuth::None),
@@ -103,6 +112,7 @@ impl ListenerConfig {
                 .unwrap_or(ClientAuth::None),
             mapping_rules: read.parse(MAPPING_RULES, str::parse)?.unwrap_or_default(),
             mechanisms,
+            relay: None,
         })
     }
 }
@@ -111,27 +121,38 @@ fn prefix(listener: &str) -> String {
     format!("listener.name.{}.", listener.to_lowercase())
 }
 
+/// `node`, with what it sets for one listener in place of the general keys.
+pub(super) fn scoped(node: &Properties, listener: &str) -> Properties {
+    let prefix = prefix(listener);
+    let own = node.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?, value)));
+    node.iter().chain(own).collect()
+}
+
+/// The protocol that the listener `name` is mapped to, or is named after.
+pub(super) fn protocol_of(
+    read: &mut Reader<'_>,
+    name: &str,
+) -> Result<Option<&'static str>, ConfigError> {
+    let mapped = read.parse(MAP, |text| list(text).map(mapping).collect::<Result<Vec<_>, _>>())?;
+    Ok(find(&mapped.unwrap_or_default(), name).or_else(|| protocol(name)))
+}
+
 /// The listeners, of which there is at least one.
 pub(super) fn read(
     read: &mut Reader<'_>,
     properties: &Properties,
 ) -> Result<Vec<ListenerConfig>, ConfigError> {
     const ADVERTISED: &str = "advertised.listeners";
-    const MAP: &str = "listener.security.protocol.map";
     let listed = read.parse("listeners", entries)?;
     let listed =
         listed.unwrap_or_else(|| entries(NodeConfig::DEFAULT_LISTENER).expect("it is one"));
     let advertised = read.parse(ADVERTISED, entries)?.unwrap_or_default();
-    let protocols =
-        read.parse(MAP, |text| list(text).map(mapping).collect::<Result<Vec<_>, _>>())?;
-    let protocols = protocols.unwrap_or_default();
     if let Some((name, _)) = advertised.iter().find(|(name, _)| find(&listed, name).is_none()) {
         let problem = format!("`listeners` has none that is called {name}");
         return Err(ConfigError::Value { key: ADVERTISED, problem });
     }
     let listeners = listed.into_iter().map(|entry| {
-        let protocol = find(&protocols, &entry.0).or_else(|| protocol(&entry.0));
-        let protocol = protocol.ok_or_else(|| ConfigError::Value {
+        let protocol = protocol_of(read, &entry.0)?.ok_or_else(|| ConfigError::Value {
             key: MAP,
             problem: format!(
                 "the listener {0} has no protocol; add an entry such as {0}:SASL_SSL",

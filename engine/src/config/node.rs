@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use kmirror_io::Backend;
 
+use super::join::{self, JoinConfig};
 use super::listeners::{self, ClientLimits, ListenerConfig};
 use super::properties::{Reader, list};
 use super::throttle::{THROTTLED_RATE, parse_rate};
@@ -17,6 +18,8 @@ pub struct NodeConfig {
     pub(crate) directory: PathBuf,
     /// There is at least one.
     pub(crate) listeners: Vec<ListenerConfig>,
+    /// There if the node joins a Kafka cluster.
+    pub(crate) join: Option<JoinConfig>,
     pub(crate) trusts_network: bool,
     pub(crate) super_users: Vec<String>,
     pub(crate) client_limits: ClientLimits,
@@ -45,13 +48,23 @@ impl NodeConfig {
     /// Checks `properties`, and fills in the defaults.
     pub fn new(properties: &Properties) -> Result<Self, ConfigError> {
         let mut read = Reader::new(properties);
-        read.parse::<()>("controller.quorum.bootstrap.servers", |_| {
-            Err("joining a Kafka cluster is not supported".into())
-        })?;
-        read.choice("mirror.topic.num.partitions", &[("1", ())])?;
+        let partitions = read.number("mirror.topic.num.partitions", 1..=i32::MAX)?;
+        let mut warnings = Vec::from_iter(partitions.filter(|&count| count > 1).map(|_| {
+            "mirror.topic.num.partitions has no effect: __mirror_state has one partition, so that a change is stored whole or not at all".to_owned()
+        }));
         let backends =
             [("auto", None), ("io_uring", Some(Backend::IoUring)), ("epoll", Some(Backend::Epoll))];
-        let listeners = listeners::read(&mut read, properties)?;
+        let (join, listeners) = match join::read(&mut read, properties)? {
+            Some(joining) => {
+                warnings.extend(joining.warnings);
+                (Some(joining.config), joining.listeners)
+            }
+            None => (None, listeners::read(&mut read, properties)?),
+        };
+        let is_known = |key: &str| {
+            listeners.iter().any(|listener| listener.knows(key))
+                || (join.is_some() && join::is_security_key(key))
+        };
         Ok(Self {
             directory: read.parse("log.dirs", only)?.unwrap_or("./kmirror-data").into(),
 
@@ -83,14 +96,20 @@ impl NodeConfig {
             initial_rebalance_delay: Duration::from_millis(
                 read.number("group.initial.rebalance.delay.ms", 0..=60_000)?.unwrap_or(3000),
             ),
-            warnings: read.warnings(|key| listeners.iter().any(|listener| listener.knows(key))),
+            warnings: [warnings, read.warnings(is_known)].concat(),
+            join,
             listeners,
         })
     }
 
-    /// As soon as one listener tells its clients apart, the ACLs hold on all.
+    /// The key of the listener that takes admin calls, in a node with these `properties`.
+    pub fn own_listener_key(properties: &Properties) -> &'static str {
+        properties.get(join::CONTROLLERS).map_or("listeners", |_| join::ADMIN_LISTENER)
+    }
+
+    /// As soon as one of the node's own listeners tells its clients apart, the ACLs hold on all of them.
     pub(crate) fn enforces_acls(&self) -> bool {
-        self.listeners.iter().any(ListenerConfig::identifies)
+        self.listeners.iter().any(|listener| listener.relay.is_none() && listener.identifies())
     }
 }
 

@@ -40,6 +40,8 @@ const fn key(name: &'static str, default: &'static str, kind: Kind, copied: Copi
     TopicKey { name, default, kind, copied }
 }
 
+/// The setting that keeps a stock broker from taking writes, and its value for that.
+pub const FENCE: (&str, &str) = ("max.message.bytes", "0");
 /// A smaller segment would cost more in files than it holds.
 pub(super) const SEGMENT_BYTES_MIN: usize = 1024;
 const FOREVER: &str = "9223372036854775807";

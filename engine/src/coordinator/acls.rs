@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::Coordinator;
 use crate::acl::Acl;
 use crate::client::ClusterView;
-use crate::destination::Destination;
+use crate::destination::{Destination, NO_AUTHORIZER};
 use crate::sync::acls::{FORBIDDEN, Reading, Scope, is_topic_grant, plan};
 
 /// Where one mirror's ACL sync stands.
@@ -33,7 +33,9 @@ impl AclSync {
 
     /// What a promotion waits to be over, since it would freeze ACLs that are stale.
     pub(super) fn obstacle(&self) -> Option<String> {
-        self.note().filter(|note| !note.ends_with(FORBIDDEN))
+        self.note().filter(|note| {
+            ![FORBIDDEN, NO_AUTHORIZER].iter().any(|lasting| note.ends_with(lasting))
+        })
     }
 
     /// A promotion's reading can overtake the watcher's, so only the newest counts.

@@ -8,6 +8,7 @@ use super::{Coordinator, Shared, source};
 use crate::config::TopicConfig;
 use crate::destination::{Destination, Topic};
 use crate::id::TopicPartition;
+use crate::log::Outline;
 use crate::protocol::admin::{AddTopicsToMirror, Outcome, Refusal};
 use crate::protocol::{EARLIEST, LATEST};
 use crate::state::commands::{refuse, some_of};
@@ -18,6 +19,8 @@ use crate::sync::topics::Planner;
 
 /// Only a cluster that has seen a transactional producer has this topic.
 const TRANSACTION_STATE_TOPIC: &str = "__transaction_state";
+
+type Outlines = HashMap<TopicPartition, Outline>;
 
 /// What `add` has learned from the source.
 struct Inquiry {
@@ -40,12 +43,14 @@ pub(super) async fn add<D: Destination>(
         coordinator.destination.catalog(),
     );
     let mut surveyor = coordinator.surveyor(&call.mirror, &before.0);
+    let mirrored = coordinator.interest(&call.mirror).mirrored;
     drop(coordinator);
     let inquire = async {
         let survey = surveyor
             .survey(&[], |topic| subscription.matches(topic))
             .await
             .map_err(source::unreachable)?;
+        survey.lineage_error.clone().map_or(Ok(()), Err)?;
         let all: Vec<_> = survey.details.keys().collect();
         let starts = match call.from {
             StartFrom::Earliest => HashMap::new(),
@@ -55,9 +60,7 @@ pub(super) async fn add<D: Destination>(
             }
         };
         let is_own = |topic: &&Arc<str>| {
-            catalog
-                .topic(topic)
-                .is_some_and(|local| local.partitions.iter().flatten().any(|log| log.is_own()))
+            catalog.topic(topic).is_some() && mirrored.binary_search(topic).is_err()
         };
         let log_starts = surveyor
             .offsets(&survey.view, &all.into_iter().filter(is_own).collect::<Vec<_>>(), EARLIEST)
@@ -85,17 +88,21 @@ pub(super) async fn add<D: Destination>(
 }
 
 /// A mirror follows its source's log start, which can hide records that only this side still has.
-fn hidden_heads(cuts: &[Measured], log_starts: &HashMap<TopicPartition, i64>) -> Option<String> {
+fn hidden_heads(
+    cuts: &[Measured],
+    outlines: &Outlines,
+    log_starts: &HashMap<TopicPartition, i64>,
+) -> Option<String> {
     let heads = cuts.iter().filter_map(|measured| {
         let (start, until) = (
-            measured.log.bounds().start,
+            outlines.get(&measured.partition)?.start,
             measured.order.end?.min(*log_starts.get(&measured.partition)?),
         );
         (start < until)
             .then(|| format!("{} from offset {start} to {}", measured.partition, until - 1))
     });
     let heads = some_of(heads);
-    (!heads.is_empty()).then(|| format!("the source's log starts later, so this node's first records get hidden, and deleted after mirror.delete.delay.ms: {heads}"))
+    (!heads.is_empty()).then(|| format!("the source's log starts later, so the first records here get deleted (on a standalone node, after mirror.delete.delay.ms): {heads}"))
 }
 
 fn cannot(topic: &str, reason: String) -> Refusal {
@@ -140,7 +147,12 @@ impl<D: Destination> Coordinator<D> {
                 .is_some_and(|known| known.mirror.name == name && !known.mirror.removed)
         };
         let added: Vec<_> = topics.iter().filter(|topic| !is_active(topic)).collect();
-        let findings = self.examine(&added, &planner, survey)?;
+        let local = added.iter().filter_map(|topic| catalog.topic(topic)).flat_map(|topic| {
+            (0..topic.partitions.len() as i32)
+                .map(|partition| TopicPartition { topic: Arc::clone(&topic.name), partition })
+        });
+        let outlines = self.destination.outlines(&local.collect::<Vec<_>>()).await?;
+        let findings = self.examine(&added, &planner, survey, &outlines)?;
 
         let cuts = self.measure(findings.orders.clone()).await?;
         let orders: HashMap<_, _> =
@@ -151,7 +163,9 @@ impl<D: Destination> Coordinator<D> {
                 let failovers = findings.failovers.get(&partition).copied().unwrap_or(0);
                 Event::Add {
                     start: starts.get(&partition).copied(),
-                    cut: orders.get(&partition).copied(),
+                    cut: orders
+                        .get(&partition)
+                        .map(|&order| CutOrder { spares_records: !call.truncate, ..order }),
                     failovers,
                 }
             };
@@ -165,9 +179,10 @@ impl<D: Destination> Coordinator<D> {
             .filter(|_| cuts.iter().any(|measured| measured.cut.is_some()))
             .map(ToString::to_string)
             .collect();
-        notes.extend(hidden_heads(&cuts, log_starts));
+        notes.extend(hidden_heads(&cuts, &outlines, log_starts));
         check_allowed(&cuts, call.truncate, &notes)?;
-        if let Some(hidden) = hidden_heads(&cuts, log_starts).filter(|_| !call.truncate) {
+        if let Some(hidden) = hidden_heads(&cuts, &outlines, log_starts).filter(|_| !call.truncate)
+        {
             refuse!("{hidden}. Nothing has changed; pass --truncate to go on");
         }
         if !planner.mirror.subscriptions.contains(&subscription) {
@@ -177,7 +192,7 @@ impl<D: Destination> Coordinator<D> {
         let cuts =
             if call.dry_run { cuts } else { self.fence(cuts, call.truncate, &notes).await? };
 
-        if survey.view.topics.contains_key(TRANSACTION_STATE_TOPIC) {
+        if !D::TAKES_TRANSACTIONS && survey.view.topics.contains_key(TRANSACTION_STATE_TOPIC) {
             notes.push("the source cluster has had transactional producers. Their records are copied, but after a failover a standalone node takes no transactions until `kmirror export` hands it to stock Kafka".into());
         }
         Ok(Outcome { notes, ..self.conclude(changes, &topics, &cuts, call.dry_run).await? })
@@ -189,6 +204,7 @@ impl<D: Destination> Coordinator<D> {
         topics: &[&Arc<str>],
         planner: &Planner<'_>,
         survey: &Survey,
+        outlines: &Outlines,
     ) -> Result<Findings, Refusal> {
         let (catalog, mut findings) = (self.destination.catalog(), Findings::default());
         for &topic in topics {
@@ -197,7 +213,9 @@ impl<D: Destination> Coordinator<D> {
                 return Err(cannot(topic, reason.into()));
             }
             planner.check_free(topic).map_err(|reason| cannot(topic, reason))?;
-            catalog.topic(topic).inspect(|local| self.weigh_evidence(local, survey, &mut findings));
+            catalog
+                .topic(topic)
+                .inspect(|local| self.weigh_evidence(local, survey, outlines, &mut findings));
         }
         Ok(findings)
     }
@@ -209,9 +227,8 @@ impl<D: Destination> Coordinator<D> {
         truncate: bool,
         notes: &[String],
     ) -> Result<Vec<Measured>, Refusal> {
-        self.destination
-            .close_for_writes(cuts.iter().map(|measured| Arc::clone(&measured.log)).collect())
-            .await;
+        let partitions: Vec<_> = cuts.iter().map(|measured| measured.partition.clone()).collect();
+        self.destination.close_for_writes(&partitions).await;
         let cuts = self
             .measure(
                 cuts.into_iter().map(|measured| (measured.partition, measured.order)).collect(),
@@ -220,7 +237,13 @@ impl<D: Destination> Coordinator<D> {
         check_allowed(&cuts, truncate, notes).map(|()| cuts)
     }
 
-    fn weigh_evidence(&self, local: &Topic, survey: &Survey, findings: &mut Findings) {
+    fn weigh_evidence(
+        &self,
+        local: &Topic,
+        survey: &Survey,
+        outlines: &Outlines,
+        findings: &mut Findings,
+    ) {
         let (details, source_id) =
             (&survey.details[&local.name], survey.view.topics[&local.name].id);
         let (cluster_id, topic_id) =
@@ -234,7 +257,7 @@ impl<D: Destination> Coordinator<D> {
                 .config
                 .clone()
                 .is_ok_and(|config| TopicConfig::new(config).cleaning.is_some());
-        for (partition, log) in (0..).zip(&local.partitions) {
+        for partition in 0..local.partitions.len() as i32 {
             let key = LmoKey {
                 topic_id: local.id,
                 partition,
@@ -244,14 +267,13 @@ impl<D: Destination> Coordinator<D> {
                 self.state.lmos.get(&key).copied().filter(|own| own.source_topic_id == source_id);
             let theirs = theirs.get(&partition).copied();
             let epoch = theirs.and_then(|theirs| theirs.source_epoch);
-            let epoch_end =
-                epoch.zip(log.as_ref().ok()).and_then(|(epoch, log)| log.end_of_known_epoch(epoch));
+            let partition = TopicPartition { topic: Arc::clone(&local.name), partition };
+            let epoch_end = epoch.and_then(|epoch| outlines.get(&partition)?.end_of_epoch(epoch));
             let evidence = Evidence { own, theirs, epoch_end, compacted };
             let order = evidence
                 .cut()
                 .inspect_err(|reason| _ = findings.reasons.insert(reason))
                 .unwrap_or(CutOrder::EVERYTHING);
-            let partition = TopicPartition { topic: Arc::clone(&local.name), partition };
             findings.failovers.insert(partition.clone(), evidence.failovers());
             findings.orders.push((partition, order));
         }

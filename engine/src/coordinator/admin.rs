@@ -5,29 +5,60 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use kmirror_io::mailbox::Reply;
 
 use super::cutover::find_ending;
 use super::cuts::Measured;
-use super::{Coordinator, Shared, add, promote, source};
-use crate::destination::Destination;
+use super::{Coordinator, Shared, add, nodes, promote, source};
+use crate::destination::{CONFLICT, Destination};
 use crate::id::TopicPartition;
 use crate::protocol::admin::{
-    AddTopicsToMirror, AdminCall, AlterMirror, CreateMirror, DeleteMirror, DescribeMirrors,
-    LastMirroredOffsets, ListMirrors, Outcome, PartitionOutcome, PauseMirror, RecoverMirror,
-    Refusal, RemoveTopicsFromMirror, to_json,
+    AddTopicsToMirror, AdminCall, AlterMirror, CreateMirror, Cut, DeleteMirror, DescribeMirrors,
+    Forward, LastMirroredOffsets, ListMirrors, Outcome, PartitionOutcome, PauseMirror,
+    RecoverMirror, Refusal, RemoveTopicsFromMirror, ReportShare, to_json,
 };
 use crate::server::Request;
-use crate::state::commands::some_of;
-use crate::state::{Change, Handover, PartitionState, State};
+use crate::state::commands::{refuse, some_of};
+use crate::state::{Change, Entry, Handover, PartitionState, State};
 use crate::sync::topics::mismatch;
 
 /// How long `create` tries to look at the source. A mirror can be created while its source is down.
 const CREATE_CONTACT_TIMEOUT: Duration = Duration::from_secs(5);
+const ARRIVAL_POLL: Duration = Duration::from_millis(10);
+const CONFLICTS_MAX: usize = 20;
 
-pub(super) async fn handle<D: Destination>(shared: Shared<D>, request: Request) {
+pub(super) async fn handle<D: Destination>(shared: Shared<D>, destination: D, request: Request) {
     match request {
         Request::Admin { key, body, mut reply } => {
-            let answer = call(&shared, key, &body, reply.abandoned()).await;
+            let answer = match key {
+                ReportShare::KEY => {
+                    serve(&body, async |_: ReportShare| Ok(shared.lock().await.share().await)).await
+                }
+                Forward::KEY => {
+                    let take = async |call: Forward| {
+                        let answer = take_call(
+                            &shared,
+                            &destination,
+                            call.key,
+                            call.body.as_bytes(),
+                            &mut reply,
+                        )
+                        .await;
+                        Ok(String::from_utf8_lossy(&answer).into())
+                    };
+                    serve(&body, take).await
+                }
+                _ => {
+                    let forwarded = tokio::select! {
+                        answer = nodes::forward(&destination, key, &body) => answer,
+                        () = reply.abandoned() => return,
+                    };
+                    match forwarded {
+                        Some(answer) => answer,
+                        None => take_call(&shared, &destination, key, &body, &mut reply).await,
+                    }
+                }
+            };
             reply.send(answer);
         }
         Request::Topics(changes, reply) => {
@@ -38,6 +69,63 @@ pub(super) async fn handle<D: Destination>(shared: Shared<D>, request: Request) 
         }
         Request::ProducerId(reply) => {
             reply.send(shared.lock().await.destination.next_producer_id().await)
+        }
+    }
+}
+
+/// Handles a call on the latest state, and again if another node gets in between.
+async fn take_call<D: Destination>(
+    shared: &Shared<D>,
+    destination: &D,
+    key: i16,
+    body: &[u8],
+    reply: &mut Reply<Bytes>,
+) -> Bytes {
+    let conflict = to_json(&Err::<(), _>(Refusal(CONFLICT.into())));
+    for _ in 0..CONFLICTS_MAX {
+        if !destination.other_nodes().is_empty() {
+            destination.refresh().await;
+        }
+        let mut coordinator = shared.lock().await;
+        if coordinator.take_news() {
+            coordinator.settle().await;
+        }
+        drop(coordinator);
+        let answer = call(shared, key, body, reply.abandoned()).await;
+        if answer != conflict {
+            return answer;
+        }
+    }
+    conflict
+}
+
+/// Waits for the partitions of `outcome` that are on their way, for as long as some arrive.
+async fn arrive<D: Destination>(
+    shared: &Shared<D>,
+    outcome: Result<Outcome, Refusal>,
+) -> Result<Outcome, Refusal> {
+    let (mut outcome, mut progress) = (outcome?, (usize::MAX, Instant::now()));
+    loop {
+        let is_pending = |row: &&mut PartitionOutcome| {
+            matches!(row.state, PartitionState::Preparing | PartitionState::Stopping)
+        };
+        let pending: Vec<_> = outcome.partitions.iter_mut().filter(is_pending).collect();
+        if pending.len() < progress.0 {
+            progress = (pending.len(), Instant::now());
+        }
+        if outcome.dry_run || pending.is_empty() || progress.1.elapsed() >= D::PATIENCE {
+            return Ok(outcome);
+        }
+        tokio::time::sleep(ARRIVAL_POLL * (1 + pending.len() as u32 / 500)).await;
+        let coordinator = shared.lock().await;
+        for row in pending {
+            let partition =
+                TopicPartition { topic: row.topic.as_str().into(), partition: row.partition };
+            let Some(entry) = coordinator.state.entry(&partition) else { continue };
+            let cut = row.cut.take();
+            *row = row_of(entry, cut, coordinator.obstacle_of(&partition));
+            row.error_message =
+                row.error_message.take().or(entry.record.failure.as_ref().map(ToString::to_string));
         }
     }
 }
@@ -70,19 +158,28 @@ async fn call<D: Destination>(
             serve(body, async |call: DeleteMirror| shared.lock().await.delete(call).await).await
         }
         AddTopicsToMirror::KEY => {
-            serve(body, async |call: AddTopicsToMirror| add::add(shared, call, abandoned).await)
-                .await
+            serve(body, async |call: AddTopicsToMirror| {
+                arrive(shared, add::add(shared, call, abandoned).await).await
+            })
+            .await
         }
         PauseMirror::KEY => {
             serve(body, async |call: PauseMirror| shared.lock().await.pause(call).await).await
         }
         RecoverMirror::KEY => {
-            serve(body, async |call: RecoverMirror| shared.lock().await.recover(call).await).await
+            serve(body, async |call: RecoverMirror| {
+                let outcome = shared.lock().await.recover(call).await;
+                arrive(shared, outcome).await
+            })
+            .await
         }
         RemoveTopicsFromMirror::KEY => {
-            let remove = async |call: RemoveTopicsFromMirror| match call.promote {
-                Some(terms) => promote::promote(shared, &call, terms, abandoned).await,
-                None => shared.lock().await.fail_over(&call).await,
+            let remove = async |call: RemoveTopicsFromMirror| {
+                let outcome = match call.promote {
+                    Some(terms) => promote::promote(shared, &call, terms, abandoned).await,
+                    None => shared.lock().await.fail_over(&call).await,
+                };
+                arrive(shared, outcome).await
             };
             serve(body, remove).await
         }
@@ -144,7 +241,16 @@ impl<D: Destination> Coordinator<D> {
     }
 
     async fn delete(&mut self, call: DeleteMirror) -> Result<Outcome, Refusal> {
-        self.conclude(self.state.plan_delete(&call.mirror)?, &[], &[], call.dry_run).await
+        let changes = self.state.plan_delete(&call.mirror)?;
+        let mut entries =
+            self.state.topics_of(&call.mirror).flat_map(|(topic, _)| self.state.entries_of(topic));
+        if let Some((partition, delay)) = entries.find_map(|entry| {
+            Some((entry.partition(), self.destination.delay(&entry.partition())?))
+        }) {
+            refuse!("{partition} takes no writes yet: {delay}");
+        }
+        drop(entries);
+        self.conclude(changes, &[], &[], call.dry_run).await
     }
 
     async fn pause(&mut self, call: PauseMirror) -> Result<Outcome, Refusal> {
@@ -183,6 +289,13 @@ impl<D: Destination> Coordinator<D> {
             self.sync_offsets().await;
         }
         notes.extend(self.offsets_note(call));
+        let unwritten = self
+            .sources
+            .get(call.mirror.as_str())
+            .and_then(|watched| watched.groups.write_error.as_ref());
+        notes.extend(
+            unwritten.map(|error| format!("the last group offsets could not be written: {error}")),
+        );
         notes
             .extend(self.sources.get(call.mirror.as_str()).and_then(|watched| watched.acls.note()));
         let mut outcome =
@@ -223,6 +336,11 @@ impl<D: Destination> Coordinator<D> {
             else {
                 continue;
             };
+            if catalog.is_elsewhere(&partition) {
+                let known = self.others.description(&partition).unwrap_or_default();
+                (row.last_mirrored_offset, row.known_lag) = (known.destination_offset, known.lag);
+                continue;
+            }
             let (log, record) = (catalog.log(&partition).cloned(), entry.record.clone());
             match self
                 .pool
@@ -235,6 +353,21 @@ impl<D: Destination> Coordinator<D> {
                 }
             }
         }
+    }
+
+    /// Why a partition is still on its way, if it is.
+    pub(super) fn obstacle_of(&self, partition: &TopicPartition) -> Option<String> {
+        let known =
+            self.stuck.get(partition).cloned().or_else(|| self.destination.delay(partition));
+        let is_moving = matches!(
+            self.state.entry(partition)?.record.state,
+            PartitionState::Preparing | PartitionState::Stopping
+        );
+        known.or_else(|| {
+            is_moving.then(|| {
+                self.unsettled.clone().unwrap_or("the node that leads it is at work".into())
+            })
+        })
     }
 
     /// Carries out a command's `changes`, unless it is a dry run, and reports on `topics`.
@@ -251,9 +384,7 @@ impl<D: Destination> Coordinator<D> {
             report(&foreseen, topics, cuts, |_| None)
         } else {
             self.carry_out(changes).await?;
-            report(&self.state, topics, cuts, |partition| {
-                self.stuck.get(partition).or(self.unsettled.as_ref()).cloned()
-            })
+            report(&self.state, topics, cuts, |partition| self.obstacle_of(partition))
         };
         Ok(Outcome { dry_run, partitions, notes: Vec::new() })
     }
@@ -271,27 +402,33 @@ fn report(
     let entries = topics.iter().flat_map(|topic| state.entries_of(topic));
     let rows = entries.map(|entry| {
         let partition = entry.partition();
-        let (state, error_message) = match (entry.record.state, obstacle(&partition)) {
-            (PartitionState::Preparing, None) => (PartitionState::Mirroring, None),
-            (PartitionState::Stopping, None) => (PartitionState::Stopped, None),
-            (state @ (PartitionState::Preparing | PartitionState::Stopping), error) => {
-                (state, error)
-            }
-            (state, _) => (state, None),
-        };
-        let cut = cuts.get(&partition).copied().cloned().flatten();
-        let mut row = PartitionOutcome {
-            topic: entry.name.to_string(),
-            partition: partition.partition,
-            state,
-            error_message,
-            cut,
-            ..Default::default()
-        };
-        entry.record.handover.clone().into_iter().for_each(|handover| row.show(handover));
-        row
+        row_of(entry, cuts.get(&partition).copied().cloned().flatten(), obstacle(&partition))
     });
     rows.collect()
+}
+
+fn row_of(entry: Entry<'_>, cut: Option<Cut>, obstacle: Option<String>) -> PartitionOutcome {
+    let (state, error_message) = match (entry.record.state, obstacle) {
+        (PartitionState::Preparing, None) => (PartitionState::Mirroring, None),
+        (PartitionState::Stopping | PartitionState::Stopped, None) => {
+            (PartitionState::Stopped, None)
+        }
+        (PartitionState::Preparing, error) => (PartitionState::Preparing, error),
+        (PartitionState::Stopping | PartitionState::Stopped, error) => {
+            (PartitionState::Stopping, error)
+        }
+        (state, _) => (state, None),
+    };
+    let mut row = PartitionOutcome {
+        topic: entry.name.to_string(),
+        partition: entry.key.partition,
+        state,
+        error_message,
+        cut,
+        ..Default::default()
+    };
+    entry.record.handover.clone().into_iter().for_each(|handover| row.show(handover));
+    row
 }
 
 impl PartitionOutcome {

@@ -11,7 +11,7 @@ use crate::id::TopicPartition;
 use crate::log::{Log, LogError, Loss, MirroredEnd, Writer};
 use crate::state::{
     AbortedTransaction, Change, Entry, Event, Handover, LmoKey, LmoRecord, PartitionRecord,
-    PartitionState,
+    PartitionState, Remedy,
 };
 use crate::{clock, crash};
 
@@ -48,7 +48,7 @@ impl<D: Destination> Coordinator<D> {
                     log: Arc::clone(log),
                     record: entry.record.clone(),
                 }),
-                Err(error) => _ = self.stuck.insert(entry.partition(), error),
+                Err(error) => self.stuck.extend(self.fault(&catalog, entry.partition(), error)),
             }
         }
         all
@@ -65,15 +65,15 @@ impl<D: Destination> Coordinator<D> {
         }
         let logs = all.iter().map(|work| Arc::clone(&work.log)).collect();
         let outcomes = self
-            .in_parallel(all, move |work| (step(&work, &mut work.log.blocking_writer()), work))
+            .pool
+            .map(all, move |work| (step(&work, &mut work.log.blocking_writer()), work))
             .await;
         crash::point();
-        self.destination.wait_for_replicas(logs).await;
-        let mut done = Vec::new();
-        for (outcome, work) in outcomes {
+        let (safe, mut done) = (self.destination.wait_for_replicas(logs).await, Vec::new());
+        for ((outcome, work), safe) in outcomes.into_iter().zip(safe) {
             match outcome
                 .map_err(|error| error.to_string())
-                .and_then(|result| work.log.sync_error().map_or(Ok(result), Err))
+                .and_then(|result| safe.map(|()| result))
             {
                 Ok(result) => done.push((work, result)),
                 Err(error) => _ = self.stuck.insert(work.partition, error),
@@ -88,20 +88,69 @@ impl<D: Destination> Coordinator<D> {
             .collect()
     }
 
+    /// Fails the partitions whose cut was ordered as harmless, and would by now take records.
+    async fn spare_records(&mut self, all: &[Work]) -> Result<(), LogError> {
+        let harmless = all.iter().filter_map(|work| {
+            let order = work.record.cut.filter(|order| {
+                order.spares_records && order.end.unwrap_or(0) < work.log.bounds().end
+            })?;
+            Some((work.partition.clone(), order))
+        });
+        let measured = self.measure(harmless.collect()).await?;
+        let failures = measured.iter().filter_map(|measured| {
+            let reason = format!(
+                "records have been written from offset {} on since it was added",
+                measured.loss()?.offset
+            );
+            let remedy = measured.order.end.map_or(Remedy::CopyAfresh, Remedy::CutAt);
+            self.state.entry(&measured.partition)?.after(Event::Fail(remedy.because(reason)))
+        });
+        self.commit(failures.collect()).await
+    }
+
+    /// The partitions that are PREPARING and need no cut, or have had it.
+    async fn make_cuts(&mut self) -> Vec<Work> {
+        let partitions: Vec<_> = self
+            .state
+            .entries_in(PartitionState::Preparing)
+            .map(|entry| entry.partition())
+            .collect();
+        self.destination.close_for_writes(&partitions).await;
+        let mut all = self.work_in(PartitionState::Preparing);
+        let spared = self.spare_records(&all).await;
+        all.retain(|work| {
+            self.state
+                .entry(&work.partition)
+                .is_some_and(|entry| entry.record.state == PartitionState::Preparing)
+        });
+        let orders: Vec<_> = all
+            .iter()
+            .filter_map(|work| Some((work.partition.clone(), work.record.cut?)))
+            .collect();
+        let ends =
+            orders.iter().map(|(partition, order)| (partition.clone(), order.end.unwrap_or(0)));
+        let outcomes = match async {
+            spared?;
+            self.destination.lower_offsets(ends.collect()).await
+        }
+        .await
+        {
+            Ok(()) => self.destination.cut(orders.clone()).await,
+            Err(error) => vec![Err(error); orders.len()],
+        };
+        for (outcome, (partition, _)) in outcomes.into_iter().zip(orders) {
+            self.stuck.extend(outcome.err().map(|error| (partition, error.to_string())));
+        }
+        all.retain(|work| !self.stuck.contains_key(&work.partition));
+        all
+    }
+
     pub(super) async fn prepare_partitions(&mut self) -> Result<(), LogError> {
-        let all = self.work_in(PartitionState::Preparing);
+        let all = self.make_cuts().await;
         if all.is_empty() {
             return Ok(());
         }
-        self.destination
-            .close_for_writes(all.iter().map(|work| Arc::clone(&work.log)).collect())
-            .await;
-        let ends = all
-            .iter()
-            .filter_map(|work| Some((work.partition.clone(), work.record.cut?.end.unwrap_or(0))));
-        self.destination.lower_offsets(ends.collect()).await?;
         let prepared = self.step(all, |work, writer| {
-            work.record.cut.map_or(Ok(()), |cut| writer.cut(cut.end))?;
             writer
                 .begin_mirroring(work.record.cut.and_then(|cut| cut.source_epoch), clock::now_ms());
             work.record
@@ -135,8 +184,24 @@ impl<D: Destination> Coordinator<D> {
         Ok(())
     }
 
+    /// Ends the failover of partitions that the mirror has never got hold of.
+    async fn stop_without_copies(&mut self) -> Result<(), LogError> {
+        let stopped = self.state.entries_in(PartitionState::Stopping).filter_map(|entry| {
+            (self.is_chief
+                && self.destination.has_no_copy(&entry.partition(), entry.record.cut.is_some()))
+            .then_some(())?;
+            let decided = entry
+                .record
+                .after(Event::Decided(Handover::default()))
+                .unwrap_or(entry.record.clone());
+            Some(Change::Partition(entry.key.clone(), decided.after(Event::Stopped)))
+        });
+        self.commit(stopped.collect()).await
+    }
+
     /// Fails over the partitions that are STOPPING. No shard fetches them any more.
     pub(super) async fn stop_partitions(&mut self) -> Result<(), LogError> {
+        self.stop_without_copies().await?;
         let mut undecided = self.work_in(PartitionState::Stopping);
         undecided.retain(|work| work.record.handover.is_none());
         let endings = self.step(undecided, |work, _| find_ending(&work.log, &work.record)).await;
@@ -148,7 +213,8 @@ impl<D: Destination> Coordinator<D> {
 
         let mut decided = self.work_in(PartitionState::Stopping);
         decided.retain(|work| work.record.handover.is_some());
-        let ends = decided.iter().filter_map(|work| {
+        // A tail is not cut, so no commit can be above its end.
+        let ends = decided.iter().filter(|work| !work.log.is_tail()).filter_map(|work| {
             Some((work.partition.clone(), work.record.handover.as_ref()?.last_mirrored_offset?))
         });
         self.destination.lower_offsets(ends.collect()).await?;

@@ -11,8 +11,7 @@ use crate::fetcher::Status;
 use crate::id::TopicPartition;
 use crate::log::{LogError, TombstoneRisk};
 use crate::protocol::admin::{
-    DescribeMirrors, Description, LastMirroredOffset, LastMirroredOffsets, Listing, Refusal,
-    TopicLineage,
+    DescribeMirrors, Description, LastMirroredOffsets, Listing, Refusal, TopicLineage,
 };
 use crate::state::{Entry, PartitionState};
 
@@ -34,30 +33,9 @@ impl<D: Destination> Coordinator<D> {
         let catalog = self.destination.catalog();
         let names: std::collections::BTreeSet<_> = call.topics.into_iter().collect();
         let lineages = names.iter().filter_map(|name| catalog.topic(name)).map(|topic| {
-            let active =
-                self.state.topics.get(&topic.name).filter(|_| !self.state.is_own(&topic.name));
-            let upstream = active.into_iter().flat_map(|record| {
-                self.state.mirrors[&record.mirror.name]
-                    .source_cluster_id
-                    .iter()
-                    .chain(&record.upstream)
-            });
-            let offsets =
-                self.state.lmos_of(topic.id, 0..i32::MAX).map(|(key, lmo)| LastMirroredOffset {
-                    partition: key.partition,
-                    source_cluster_id: key.source_cluster_id.clone(),
-                    source_topic_id: lmo.source_topic_id.map(String::from),
-                    offset: lmo.offset,
-                    source_epoch: lmo.source_epoch,
-                    leader_epoch: topic
-                        .partition(key.partition)
-                        .and_then(|log| log.as_ref().ok()?.epoch_at(lmo.offset - 1)),
-                    failover: lmo.failover,
-                });
-            // Two mirrors that were added at the same moment could pass their lists round for ever.
-            let upstream =
-                upstream.take_while(|&cluster| *cluster != catalog.cluster_id).cloned().collect();
-            TopicLineage { topic: topic.name.to_string(), upstream, offsets: offsets.collect() }
+            let epoch_at =
+                |partition, offset| topic.partition(partition)?.as_ref().ok()?.epoch_at(offset);
+            self.state.lineage((&topic.name, topic.id), &catalog.cluster_id, epoch_at)
         });
         lineages.collect()
     }
@@ -76,7 +54,7 @@ impl<D: Destination> Coordinator<D> {
         Ok(names.flat_map(|name| self.describe_mirror(name)).collect())
     }
 
-    fn describe_mirror(&self, mirror: &Arc<str>) -> Vec<Description> {
+    pub(super) fn describe_mirror(&self, mirror: &Arc<str>) -> Vec<Description> {
         let (catalog, watched) = (self.destination.catalog(), self.sources.get(mirror));
         let source_error = self
             .config_of(mirror)
@@ -128,7 +106,14 @@ impl<D: Destination> Coordinator<D> {
         source_error: Option<&String>,
     ) -> Description {
         let (partition, record) = (entry.partition(), entry.record);
-        let log = catalog.log(&partition);
+        let (log, delay) = (catalog.log(&partition), self.destination.delay(&partition));
+        let remote = self
+            .others
+            .description(&partition)
+            .filter(|row| log.is_err() && row.state == record.state);
+        if let Some(row) = remote {
+            return Description { error_message: row.error_message.clone().or(delay), ..row };
+        }
         let damaged = matches!(catalog.partition(&partition), Some(Err(LogError::Damaged { .. })));
         let is_copy = !matches!(record.state, PartitionState::Stopping | PartitionState::Stopped);
         let status =
@@ -142,14 +127,19 @@ impl<D: Destination> Coordinator<D> {
             .filter(|_| running && source_offset.is_none() && (wants_view || error.is_none()));
         let error_message = (record.failure.as_ref().map(ToString::to_string))
             .or_else(|| {
-                log.as_ref().map_or_else(
-                    |error| Some(self.unsettled.as_ref().unwrap_or(error).clone()),
-                    |log| log.sync_error(),
-                )
+                delay.as_ref().map(|delay| self.stuck.get(&partition).unwrap_or(delay).clone())
+            })
+            .or_else(|| match &log {
+                Ok(log) => log.sync_error(),
+                Err(_) if !D::PATIENCE.is_zero() && record.state == PartitionState::Stopped => None,
+                Err(_) if catalog.is_elsewhere(&partition) => {
+                    Some("the node that leads it has not reported on it".into())
+                }
+                Err(error) => Some(self.unsettled.as_ref().unwrap_or(error).clone()),
             })
             .or_else(|| self.stuck.get(&partition).or(source_error).cloned())
             .or(error.filter(|_| running));
-        let end = log.as_ref().ok().map(|log| log.bounds().end);
+        let end = log.as_ref().ok().map(|log| log.bounds().replicated().end);
         let age = |at: Option<Instant>| at.map(|at| at.elapsed().as_millis() as u64);
         Description {
             mirror: String::new(),
@@ -159,7 +149,12 @@ impl<D: Destination> Coordinator<D> {
             source_offset,
             destination_offset: end,
             lag: source_offset.zip(end).map(|(source, end)| (source - end).max(0)),
-            state: if damaged && is_copy { PartitionState::Failed } else { record.state },
+            state: match record.state {
+                _ if damaged && is_copy => PartitionState::Failed,
+                // It takes no writes yet.
+                PartitionState::Stopped if delay.is_some() => PartitionState::Stopping,
+                state => state,
+            },
             error_message,
             note: self
                 .warning(entry, &partition, catalog, life_ms)

@@ -63,7 +63,7 @@ pub(super) struct GroupSync {
     hurry: Rc<Notify>,
     /// Whether some of the source's groups have no coordinator.
     has_orphans: bool,
-    write_error: Option<String>,
+    pub(super) write_error: Option<String>,
     /// The partition that is furthest behind, while offsets wait for it.
     pub(super) held_back_by: Option<TopicPartition>,
 }
@@ -187,14 +187,14 @@ impl<D: Destination> Coordinator<D> {
         let busy: Vec<_> = self
             .sources
             .iter()
-            .filter(|(_, watched)| !watched.groups.ledger.is_empty())
+            .filter(|(_, watched)| self.is_chief && !watched.groups.ledger.is_empty())
             .map(|(name, _)| Arc::clone(name))
             .collect();
         if busy.is_empty() {
             return;
         }
         let now = Instant::now();
-        let running = self.placement.laggards().await;
+        let running = [self.placement.laggards().await, self.laggards_elsewhere(now)].concat();
         // A partition that is paused, failed or failed over holds offsets back until the source is seen to
         // be alive since. Otherwise, failing over topic by topic would release what the first ones lack.
         self.placement.halted.retain(|_, (halted, since)| {
@@ -245,14 +245,18 @@ impl<D: Destination> Coordinator<D> {
         });
         let keys: Vec<_> = due.keys().cloned().collect();
         let (catalog, mut writes, mut done) = (self.destination.catalog(), Vec::new(), Vec::new());
+        let mut unread = None;
         for (held, key) in self.destination.held_offsets(&keys).await.into_iter().zip(keys) {
             // The source of a failed partition may have other records at these offsets.
             let is_copy = self.state.entry(&key.partition).is_some_and(|entry| {
                 matches!(entry.record.state, PartitionState::Mirroring | PartitionState::Paused)
             });
-            let log =
-                catalog.log(&key.partition).ok().filter(|log| is_copy && log.position().is_some());
-            let step = groups::plan(&due[&key], &held, log.map(|log| log.bounds()));
+            unread = unread.or(held.error.clone());
+            let step = groups::plan(
+                &due[&key],
+                &held,
+                self.others.bounds(&catalog, &key.partition).filter(|_| is_copy),
+            );
             match step.write {
                 // It is looked at again, since the write is dropped if a client gets in first.
                 Some(commit) => writes.push((key, held, commit)),
@@ -261,18 +265,20 @@ impl<D: Destination> Coordinator<D> {
             }
         }
         done.iter().for_each(|key| _ = due.remove(key));
+        sync.write_error = unread;
         if writes.is_empty() {
             return;
         }
-        // After a power loss, no commit may be there whose output is not.
+        // After a power loss, no commit may be there whose output is not. A tail counts as complete
+        // only once its replicas are.
         let copies = self.state.topics.iter().filter(|(_, topic)| {
             !topic.mirror.removed && self.state.share_source(&topic.mirror.name, mirror)
         });
-        let logs = copies
-            .filter_map(|(name, _)| catalog.topic(name))
-            .flat_map(|topic| topic.partitions.iter().flatten().cloned());
+        let logs = copies.filter_map(|(name, _)| catalog.topic(name)).flat_map(|topic| {
+            topic.partitions.iter().flatten().filter(|log| !log.is_tail()).cloned()
+        });
         self.destination.wait_for_replicas(logs.collect()).await;
-        sync.write_error =
-            self.destination.replace_offsets(writes).await.err().map(|error| error.to_string());
+        let written = self.destination.replace_offsets(writes).await;
+        sync.write_error = written.err().map(|error| error.to_string()).or(sync.write_error.take());
     }
 }

@@ -14,6 +14,7 @@ mod cutover;
 mod cuts;
 mod describe;
 mod groups;
+mod nodes;
 mod own_topics;
 mod placement;
 mod promote;
@@ -33,13 +34,14 @@ use source::{Observation, Watched};
 use tokio::sync::Mutex;
 
 use crate::config::NodeConfig;
-use crate::destination::{Destination, TopicSpec};
+use crate::destination::{CONFLICT, Catalog, Destination, TopicSpec, Wish};
 use crate::fetcher::{Command, Finding, Report, Throttle};
 use crate::id::{TopicPartition, is_internal};
 use crate::log::LogError;
 use crate::protocol::admin::Refusal;
 use crate::server::Request;
-use crate::state::{Change, Event, PartitionState, Seed, State};
+use crate::state::commands::DEFAULT_MIRROR;
+use crate::state::{Change, Event, Failure, PartitionState, Remedy, Seed, State};
 use crate::{clock, crash};
 
 /// How soon a step that has failed is tried again.
@@ -77,6 +79,11 @@ struct Coordinator<D> {
     sources: BTreeMap<Arc<str>, Watched>,
     observations: Sender<Observation>,
     placement: Placement,
+    /// What the shards have given up, with its generation, until that is stored.
+    failures: Vec<(TopicPartition, u64, Failure)>,
+    others: nodes::Others,
+    /// Whether this node took the commands and synced the metadata when it last settled.
+    is_chief: bool,
     /// Why the last attempt to settle was cut short.
     unsettled: Option<String>,
     /// The partitions that it could not bring in line, and why.
@@ -117,13 +124,23 @@ pub async fn start<D: Destination>(
         sources: BTreeMap::new(),
         observations: sender,
         placement: Placement::new(around.shards),
+        failures: Vec::new(),
+        others: nodes::Others::default(),
+        is_chief: true,
         unsettled: None,
         stuck: HashMap::new(),
     };
     if let Some(mut seed) = seed {
         // It is compared with the last one, which is sealed.
-        coordinator.seal(&mut seed.config).await?;
-        coordinator.commit(coordinator.state.plan_seed(seed)?).await?;
+        coordinator.seal(DEFAULT_MIRROR, &mut seed.config).await?;
+        // Another node can be started with the same at the same moment.
+        while let Err(error) = coordinator.commit(coordinator.state.plan_seed(seed.clone())?).await
+        {
+            if error.to_string() != CONFLICT {
+                return Err(error.into());
+            }
+            coordinator.take_news();
+        }
     }
     coordinator.settle().await;
     Ok(Started { shared: Rc::new(Mutex::new(coordinator)), observations })
@@ -133,15 +150,18 @@ impl<D: Destination> Started<D> {
     /// Works until `stop` is ready. The step that is under way is finished first.
     pub async fn run(mut self, mut inputs: Inputs, stop: impl Future<Output = ()>) {
         let mut stop = std::pin::pin!(stop);
-        let mut requests = tokio::task::JoinSet::new();
+        let (mut requests, destination) =
+            (tokio::task::JoinSet::new(), self.shared.lock().await.destination.clone());
+        requests.spawn_local(nodes::keep_asking(Rc::clone(&self.shared), destination.clone()));
         let [mut retries, mut offsets] = [RETRY_INTERVAL, OFFSETS_INTERVAL].map(clock::ticks);
         loop {
             tokio::select! {
                 () = &mut stop => break,
                 request = inputs.requests.receive() => {
-                    requests.spawn_local(admin::handle(Rc::clone(&self.shared), request));
+                    requests.spawn_local(admin::handle(Rc::clone(&self.shared), destination.clone(), request));
                 }
                 Some(_) = requests.join_next() => {}
+                () = destination.changed() => self.shared.lock().await.settle().await,
                 observation = self.observations.receive() => self.shared.lock().await.handle_observation(observation).await,
                 first = inputs.reports.receive() => {
                     let mut coordinator = self.shared.lock().await;
@@ -158,8 +178,9 @@ impl<D: Destination> Started<D> {
                 }
             }
         }
-        let _idle = self.shared.lock().await;
+        let mut idle = self.shared.lock().await;
         requests.shutdown().await;
+        idle.placement.converge(Vec::new()).await;
     }
 }
 
@@ -206,11 +227,16 @@ impl<D: Destination> Coordinator<D> {
             return;
         }
         let was_stuck = std::mem::take(&mut self.stuck);
+        self.take_news();
         self.watch_sources();
-        let ensured = self.destination.ensure_topics(self.topic_specs()).await;
+        let ensured = self.hold_copies().await.and(self.store_failures().await);
         self.place_partitions().await;
         let prepared = self.prepare_partitions().await;
-        let stopped = self.stop_partitions().await;
+        let is_stopping = self.state.entries_in(PartitionState::Stopping).next().is_some();
+        let mut stopped = self.stop_partitions().await;
+        if is_stopping {
+            stopped = stopped.and(self.hold_copies().await);
+        }
         self.open_own_partitions().await;
 
         let unsettled = ensured.and(prepared).and(stopped).err().map(|error| error.to_string());
@@ -220,33 +246,96 @@ impl<D: Destination> Coordinator<D> {
         if let Some((partition, error)) =
             self.stuck.iter().find(|(partition, _)| !was_stuck.contains_key(partition))
         {
-            tracing::error!("{partition}: {error}");
+            match D::PATIENCE.is_zero() {
+                true => tracing::error!("{partition}: {error}"),
+                false => tracing::info!("{partition}: {error}"),
+            }
         }
         self.unsettled = unsettled;
     }
 
-    /// The topics as the state wants them. Once a topic is failed over, its settings are its own.
-    fn topic_specs(&self) -> Vec<TopicSpec> {
-        let catalog = self.destination.catalog();
-        let mirrored = self.state.topics.iter().map(|(name, topic)| {
-            let own = catalog
-                .topic(name)
-                .filter(|_| self.state.is_own(name))
-                .map(|local| local.config.overrides.clone());
-            TopicSpec {
+    /// Applies what other nodes have stored, and says whether there was anything.
+    fn take_news(&mut self) -> bool {
+        let news = self.destination.take_news();
+        let is_chief = self.destination.chief().is_none();
+        if std::mem::replace(&mut self.is_chief, is_chief) != is_chief {
+            self.sources.values().for_each(|watched| watched.source.refresh.notify_one());
+        }
+        let any = !news.is_empty();
+        self.preparations += u64::from(any);
+        news.into_iter().for_each(|change| self.state.apply(change));
+        any
+    }
+
+    /// The reason that a partition has no log here, if that is a fault and not the destination at work.
+    fn fault(
+        &self,
+        catalog: &Catalog,
+        partition: TopicPartition,
+        error: String,
+    ) -> Option<(TopicPartition, String)> {
+        let is_due =
+            catalog.is_elsewhere(&partition) || self.destination.delay(&partition).is_some();
+        (!is_due).then_some((partition, error))
+    }
+
+    fn wishes(&self) -> Vec<Wish> {
+        let excluded = |name: &Arc<str>| {
+            (
+                Arc::clone(name),
+                self.config_of(name).ok().and_then(|config| config.properties_exclude),
+            )
+        };
+        let excluded: HashMap<_, _> = self.state.mirrors.keys().map(excluded).collect();
+        let wishes = self.state.topics.iter().map(|(name, topic)| Wish {
+            spec: TopicSpec {
                 name: Arc::clone(name),
                 id: topic.topic_id,
                 partitions: topic.partitions,
-                config: own.unwrap_or_else(|| topic.local_config()),
+                config: topic.local_config(),
                 mirror_name: Some(topic.mirror.clone().into()),
-            }
+            },
+            is_ending: topic.mirror.removed,
+            failed_over: self.state.is_own(name),
+            excluded: excluded.get(&topic.mirror.name).cloned().flatten(),
         });
-        let others = catalog.topics().filter(|topic| {
-            !is_internal(&topic.name) && !self.state.topics.contains_key(&topic.name)
+        wishes.collect()
+    }
+
+    /// Has the destination keep the topics as the state wants them, under the IDs that it gives them.
+    async fn hold_copies(&mut self) -> Result<(), LogError> {
+        self.destination.hold_copies(self.wishes()).await?;
+        let catalog = self.destination.catalog();
+        let renamed = self.state.topics.iter().filter_map(|(name, topic)| {
+            let made = catalog
+                .topic(name)
+                .filter(|made| made.mirror_name.is_some() && made.id != topic.topic_id)?;
+            Some(self.state.change_topic_id(name, made.id))
         });
-        mirrored
-            .chain(others.map(|topic| TopicSpec { mirror_name: None, ..topic.spec() }))
-            .collect()
+        let changes: Vec<_> = renamed.flatten().collect();
+        if changes.is_empty() || !self.is_chief {
+            return Ok(());
+        }
+        self.commit(changes).await?;
+        self.destination.hold_copies(self.wishes()).await
+    }
+
+    /// Fails the partitions that the shards have given up, and those that somebody else has written to.
+    async fn store_failures(&mut self) -> Result<(), LogError> {
+        self.failures
+            .retain(|(partition, generation, _)| self.placement.is_current(partition, *generation));
+        let given_up = self.failures.iter().filter_map(|(partition, _, failure)| {
+            self.state.entry(partition)?.after(Event::Fail(failure.clone()))
+        });
+        let catalog = self.destination.catalog();
+        let failures = self.state.entries_in(PartitionState::Mirroring).filter_map(|entry| {
+            let from = catalog.log(&entry.partition()).ok()?.foreign_from()?;
+            let reason = format!(
+                "somebody else has written to the copy from offset {from} on, while no node led it"
+            );
+            entry.after(Event::Fail(Remedy::CutAt(from).because(reason)))
+        });
+        self.commit(given_up.chain(failures).collect()).await.map(|()| self.failures.clear())
     }
 
     async fn open_own_partitions(&mut self) {
@@ -293,7 +382,8 @@ impl<D: Destination> Coordinator<D> {
             changes.extend(entry.after(match finding {
                 Finding::Failed(failure) => {
                     tracing::error!("mirror {mirror}, {partition} has failed: {failure}");
-                    Event::Fail(failure)
+                    self.failures.push((partition.clone(), generation, failure));
+                    continue;
                 }
                 Finding::Overtaken(lost, reply) => {
                     let (from, to) = (lost.start, lost.end - 1);
@@ -303,7 +393,6 @@ impl<D: Destination> Coordinator<D> {
                 }
             }));
         }
-        // If this fails, the shard still shows why the partition stopped, and a restart finds it again.
         let stored = self.carry_out(changes).await.inspect_err(|error| tracing::error!("{error}"));
         replies.into_iter().for_each(|reply| reply.send(stored.is_ok()));
     }

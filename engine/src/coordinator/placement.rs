@@ -71,15 +71,17 @@ impl Placement {
     }
 
     /// Makes the shards copy `wanted`, which comes topic by topic, and nothing else.
-    async fn converge(&mut self, wanted: Vec<(Arc<Source>, Assignment)>) {
+    pub(super) async fn converge(&mut self, wanted: Vec<(Arc<Source>, Assignment)>) {
         let sources: HashMap<_, _> = wanted
             .iter()
-            .map(|(source, assignment)| (&assignment.partition, (source, terms(assignment))))
+            .map(|(source, assignment)| (&assignment.partition, (source, assignment)))
             .collect();
         let mut stops = vec![Vec::new(); self.shards.len()];
         let unwanted = |partition: &TopicPartition, placed: &mut Placed| {
-            sources.get(partition).is_none_or(|&(source, terms)| {
-                !Arc::ptr_eq(source, &placed.source) || terms != placed.terms
+            sources.get(partition).is_none_or(|&(source, wanted)| {
+                !Arc::ptr_eq(source, &placed.source)
+                    || !Arc::ptr_eq(&wanted.log, &placed.log)
+                    || terms(wanted) != placed.terms
             })
         };
         let taken: Vec<_> = self.placed.extract_if(unwanted).collect();
@@ -154,6 +156,7 @@ impl<D: Destination> Coordinator<D> {
                 let throttled = rate.is_some()
                     && topic.throttled.contains(partition.partition, self.config.node_id);
                 match catalog.log(&partition).cloned() {
+                    Ok(log) if log.foreign_from().is_some() => {}
                     Ok(log) => {
                         let assignment = Assignment {
                             partition,
@@ -166,7 +169,7 @@ impl<D: Destination> Coordinator<D> {
                         };
                         wanted.push((Arc::clone(&watched.source), assignment));
                     }
-                    Err(error) => _ = self.stuck.insert(partition, error),
+                    Err(error) => self.stuck.extend(self.fault(&catalog, partition, error)),
                 }
             }
         }
@@ -174,8 +177,8 @@ impl<D: Destination> Coordinator<D> {
         let is_done = |entry: Entry<'_>| {
             matches!(entry.record.state, PartitionState::Stopped | PartitionState::Preparing)
         };
-        self.placement
-            .statuses
-            .retain(|partition, _| !self.state.entry(partition).is_none_or(is_done));
+        self.placement.statuses.retain(|partition, _| {
+            !self.state.entry(partition).is_none_or(is_done) && !catalog.is_elsewhere(partition)
+        });
     }
 }

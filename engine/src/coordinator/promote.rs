@@ -154,11 +154,22 @@ impl<D: Destination> Coordinator<D> {
                 PartitionState::Failed => {
                     refuse!("{partition} has FAILED; `recover` it first, or use `failover`")
                 }
-                _ => catalog.log(&partition).and_then(|log| {
-                    let status =
-                        self.placement.last_status(&partition).ok_or("it is being prepared")?;
-                    quiet.check(&partition, status, log.bounds().end, now)
-                }),
+                _ => {
+                    let status = self
+                        .placement
+                        .last_status(&partition)
+                        .cloned()
+                        .or_else(|| self.others.status(&partition));
+                    let end =
+                        self.others.bounds(&catalog, &partition).map_or(0, |bounds| bounds.end);
+                    let unready = || {
+                        self.obstacle_of(&partition)
+                            .unwrap_or_else(|| "it is being prepared".into())
+                    };
+                    status
+                        .ok_or_else(unready)
+                        .and_then(|status| quiet.check(&partition, &status, end, now))
+                }
             };
             // The partition that was written to last is the one that the others wait for.
             let since = quiet.marks.get(&partition).map_or(now, |&(_, since)| since);

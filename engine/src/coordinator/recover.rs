@@ -34,7 +34,7 @@ impl<D: Destination> Coordinator<D> {
             let order = match entry.record.failure.as_ref()?.remedy {
                 _ if replaced.binary_search(entry.name).is_ok() => CutOrder::EVERYTHING,
                 Remedy::CopyAfresh => CutOrder::EVERYTHING,
-                Remedy::CutAt(offset) => CutOrder { end: Some(offset), source_epoch: None },
+                Remedy::CutAt(offset) => CutOrder::at(Some(offset)),
                 Remedy::Retry | Remedy::CheckSource => return None,
             };
             Some((entry.partition(), order))

@@ -8,6 +8,7 @@ use crate::log::LogError;
 use crate::protocol::admin::Refusal;
 use crate::security::Vault;
 use crate::state::Change;
+use crate::state::commands::{DEFAULT_MIRROR, refuse};
 
 impl<D: Destination> Coordinator<D> {
     fn vault(&self) -> Vault {
@@ -24,6 +25,14 @@ impl<D: Destination> Coordinator<D> {
         sent: &Properties,
         result: &Properties,
     ) -> Result<(), Refusal> {
+        if let Some(key) =
+            Vault::secret_in(sent).filter(|_| !self.destination.other_nodes().is_empty())
+        {
+            refuse!(
+                "{key}: a secret stays on the node that gets it, and the cluster has several; make the whole value a \
+                 ${{file:PATH:KEY}} that each of them can read"
+            );
+        }
         let (sent, allowed) = (sent.clone(), self.config.secrets_directory.clone());
         self.pool.run(move || config::admit(&sent, allowed.as_deref())).await.map_err(Refusal)?;
         let config = MirrorConfig::new(result).map_err(|error| Refusal(error.to_string()))?;
@@ -31,10 +40,32 @@ impl<D: Destination> Coordinator<D> {
         loaded.map_err(|error| Refusal(format!("on the node, {error}")))
     }
 
+    /// Refuses stored settings that would have the node send a secret to somebody who has only written
+    /// them to `__mirror_state`.
+    pub(super) fn trust(&self, mirror: &str, stored: &Properties) -> Result<(), String> {
+        let unbound = || Vault::without_bound(mirror, stored);
+        if D::SHARES_STATE {
+            config::admit(&unbound(), self.config.secrets_directory.as_deref())
+        } else {
+            Ok(())
+        }
+    }
+
     /// Moves the secrets of `properties` to the vault.
-    pub(super) async fn seal(&self, properties: &mut Properties) -> Result<(), LogError> {
-        let (vault, open) = (self.vault(), properties.clone());
-        let sealed = self.pool.run(move || vault.seal(&open)).await;
+    pub(super) async fn seal(
+        &self,
+        mirror: &str,
+        properties: &mut Properties,
+    ) -> Result<(), LogError> {
+        let (vault, open, mirror) = (self.vault(), properties.clone(), mirror.to_owned());
+        let allowed = self.config.secrets_directory.clone();
+        let seal = move || match D::SHARES_STATE {
+            true => vault.seal_bound(&mirror, &open, |entry| {
+                config::admit(entry, allowed.as_deref()).is_ok()
+            }),
+            false => vault.seal(&open),
+        };
+        let sealed = self.pool.run(seal).await;
         *properties = sealed.map_err(|cause| LogError::Io {
             action: "store a secret in",
             path: self.vault().directory().into(),
@@ -48,13 +79,15 @@ impl<D: Destination> Coordinator<D> {
         let mut any = false;
         for change in changes {
             let settings = match change {
-                Change::Mirror(_, record) => record.as_mut().map(|record| &mut record.config),
-                Change::Seed(seed) => seed.as_mut().map(|seed| &mut seed.config),
+                Change::Mirror(name, record) => {
+                    record.as_mut().map(|record| (&**name, &mut record.config))
+                }
+                Change::Seed(seed) => seed.as_mut().map(|seed| (DEFAULT_MIRROR, &mut seed.config)),
                 _ => continue,
             };
             any = true;
-            if let Some(settings) = settings {
-                self.seal(settings).await?;
+            if let Some((mirror, settings)) = settings {
+                self.seal(mirror, settings).await?;
             }
         }
         Ok(any)

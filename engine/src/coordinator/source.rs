@@ -146,7 +146,7 @@ impl Watched {
         }
     }
 
-    fn publish(&mut self, view: Arc<ClusterView>) {
+    fn publish(&mut self, view: Arc<ClusterView>, is_chief: bool) {
         if self.view.borrow().is_none() || self.error.is_some() {
             tracing::info!(
                 "mirror {}: in touch with the source, cluster {:?}",
@@ -154,7 +154,10 @@ impl Watched {
                 view.cluster_id
             );
         }
-        self.groups.follow(&view, &self.setup);
+        match is_chief {
+            true => self.groups.follow(&view, &self.setup),
+            false => self.groups = GroupSync::default(),
+        }
         self.view.send_replace(Some(view));
     }
 
@@ -258,7 +261,10 @@ impl<D: Destination> Coordinator<D> {
     }
 
     pub(super) fn config_of(&self, mirror: &str) -> Result<MirrorConfig, Refusal> {
-        let config = MirrorConfig::new(&self.state.mirror(mirror)?.1.config);
+        let stored = &self.state.mirror(mirror)?.1.config;
+        let config = self
+            .trust(mirror, stored)
+            .and_then(|()| MirrorConfig::new(stored).map_err(|error| error.to_string()));
         config.map_err(|error| {
             Refusal(format!("the stored settings of the mirror {mirror} are invalid: {error}"))
         })
@@ -336,7 +342,8 @@ impl<D: Destination> Coordinator<D> {
         {
             return Ok(());
         }
-        let plan = topics::plan(&self.state, &self.destination.catalog(), mirror, &survey);
+        let mut plan = topics::plan(&self.state, &self.destination.catalog(), mirror, &survey);
+        plan.changes.retain(|_| self.is_chief);
         for topic in &survey.deleted {
             tracing::warn!(
                 "mirror {mirror}: the topic {topic} has been deleted on the source; its copy is kept, and failed over"
@@ -357,7 +364,7 @@ impl<D: Destination> Coordinator<D> {
         // A topic that cannot be added yet must not stop the others, but nothing is fetched from a
         // cluster whose ID is not on record.
         if self.state.mirrors[mirror].source_cluster_id.as_ref() == Some(&survey.view.cluster_id) {
-            watched.publish(Arc::clone(&survey.view));
+            watched.publish(Arc::clone(&survey.view), self.is_chief);
             if let Some(reading) = survey.acls {
                 watched.acls.handle_reading(mirror, &survey.view, reading);
             }
@@ -379,7 +386,9 @@ impl<D: Destination> Coordinator<D> {
         } else if changed {
             self.settle().await;
         }
-        self.sync_acls(mirror).await;
+        if self.is_chief {
+            self.sync_acls(mirror).await;
+        }
         error.map_or(Ok(()), |error| Err(Refusal(error)))
     }
 }

@@ -95,6 +95,11 @@ impl Catalog {
             .map_err(ToString::to_string)
     }
 
+    /// Whether a broker or another node has the partition's log.
+    pub fn is_elsewhere(&self, partition: &TopicPartition) -> bool {
+        matches!(self.partition(partition), Some(Err(LogError::Elsewhere)))
+    }
+
     /// Every log that is open.
     pub fn logs(&self) -> Vec<Arc<Log>> {
         self.topics().flat_map(|topic| topic.partitions.iter().flatten().cloned()).collect()

@@ -36,6 +36,8 @@ pub(super) enum Failure {
          or start the node and delete the records up to the end of that segment", path.display()
     )]
     Damaged { path: PathBuf, position: usize, cause: String },
+    #[error("{} is not a standalone node's; what a joined node has copied is in its cluster already", .0.display())]
+    Joined(PathBuf),
     #[error("{} is in the way of the export; move it elsewhere", .0.display())]
     InTheWay(PathBuf),
     #[error("the directory was exported before, but {} is not there any more; put it back, or start Kafka with the copy that you have", .0.display())]

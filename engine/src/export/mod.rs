@@ -90,6 +90,9 @@ fn run(options: &Options) -> Result<Outcome, Failure> {
     let mut directory = DataDirectory::open_to_export(&config.directory, config.segment_bytes)?;
     let mut summary = None;
     if !directory.is_exported() {
+        if config.join.is_some() || !Standalone::has_run_in(&directory) {
+            return Err(Failure::Joined(directory.path().into()));
+        }
         let taken = [KAFKA_DIRECTORY, PROPERTIES_FILE].map(|name| directory.path().join(name));
         if let Some(path) = taken.into_iter().find(|path| path.symlink_metadata().is_ok()) {
             return Err(Failure::InTheWay(path));

@@ -73,6 +73,7 @@ pub enum Command {
 }
 
 /// Of a mirror's partitions that are past their first copy, the one that was complete longest ago.
+#[derive(Clone)]
 pub struct Laggard {
     pub mirror: Arc<str>,
     pub partition: TopicPartition,

@@ -41,7 +41,7 @@ enum Phase {
         since: Instant,
     },
     Led(Leader),
-    /// Its log is being moved to another start.
+    /// Its log is being moved to another start, or waits for its replicas.
     Moving(Leader),
     /// Failed, or taken from this shard.
     Ended,
@@ -270,7 +270,7 @@ impl Progress {
         (self.phase, self.error) = (Phase::Ended, error);
     }
 
-    /// Keeps the partition out of the lanes while its log is moved.
+    /// Keeps the partition out of the lanes while its log takes nothing.
     pub(super) fn handle_moving(&mut self, moving: bool) {
         self.phase = match (self.phase, moving) {
             (Phase::Led(leader), true) => Phase::Moving(leader),
@@ -321,6 +321,7 @@ impl Progress {
     /// incremental answer says so by leaving the partition out.
     pub(super) fn handle_contact(&mut self, sent_at: Instant, answered_at: Instant, log: Bounds) {
         let Some(high_watermark) = self.high_watermark else { return };
+        let log = log.replicated();
         self.contact_at = self.contact_at.max(Some(answered_at));
         let crowded = self.targets.len() == TARGETS_MAX;
         match self.targets.back_mut() {
@@ -377,6 +378,8 @@ impl Progress {
             let limiter =
                 if by == Limiter::Source { "a quota on the source" } else { "the node's throttle" };
             Some(format!("{limiter} slows the mirror down"))
+        } else if overdue.is_some() && matches!(self.phase, Phase::Moving(_)) {
+            Some("the destination takes no more records for now".into())
         } else if let Some(silence) = overdue.filter(|_| self.error.is_none()) {
             Some(format!("no answer from the source for {} s", silence.as_secs()))
         } else {

@@ -9,7 +9,7 @@ use kafka_protocol::error::ParseResponseErrorCode;
 
 use super::lane::Driver;
 use super::progress::Role;
-use super::router::Slot;
+use super::router::{Router, Slot, TICK};
 use super::session::Ask;
 use crate::batch::{BatchError, HEADER_SIZE, Header};
 use crate::client::{Cause, ClientError, Leader, explain};
@@ -294,7 +294,10 @@ impl Driver<'_> {
         let (key, is_good) = (self.lane.key, fits && head.error_code == 0);
         let is_following = slot.progress.borrow().followed_leader().is_some();
         match (key.role, head.preferred_replica) {
-            (Role::Referrer, Some(follower)) if is_good && follower != key.broker => {
+            // A joined kmirror node sends every consumer to a follower, asked or not.
+            (Role::Referrer | Role::Leader, Some(follower))
+                if is_good && follower != key.broker =>
+            {
                 self.router.refer(slot, key.broker, follower)
             }
             // Only the leader can say that records are lost, or that the copy differs.
@@ -317,8 +320,24 @@ impl Driver<'_> {
             log.bounds(),
             now,
         );
+        if log.is_full() {
+            slot.progress.borrow_mut().handle_moving(true);
+            tokio::task::spawn_local(wait_for_replicas(Rc::clone(self.router), Rc::clone(slot)));
+        }
         self.router.place(slot, now);
     }
+}
+
+/// Keeps a partition out of the lanes while its replicas lag, so that it holds up no other.
+async fn wait_for_replicas(router: Rc<Router>, slot: Rc<Slot>) {
+    let (log, changed) = (&slot.assignment.log, Arc::default());
+    log.watch(&changed);
+    while log.is_full() && !slot.progress.borrow().has_ended() {
+        let _ = tokio::time::timeout(TICK, changed.notified()).await;
+        log.watch(&changed);
+    }
+    slot.progress.borrow_mut().handle_moving(false);
+    router.place(&slot, Instant::now());
 }
 
 /// The failure of a copy that goes on past `source_end`, where the source's log or its `epoch` ends.

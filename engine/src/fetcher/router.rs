@@ -16,7 +16,7 @@ use crate::id::{Id, TopicPartition};
 use crate::state::Failure;
 
 /// How often back-offs and other waits are looked at.
-const TICK: Duration = Duration::from_millis(200);
+pub(super) const TICK: Duration = Duration::from_millis(200);
 /// Thousands of partitions can fail for one reason. The log gets one of them; `describe` has all.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
 

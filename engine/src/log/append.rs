@@ -59,6 +59,8 @@ struct End {
     segment_room: usize,
     offset: i64,
     stamp: i32,
+    /// Whether the stamp replaces higher epochs too.
+    stamps_all: bool,
     source_epoch: i32,
     refuses_gaps: bool,
     now_ms: i64,
@@ -78,7 +80,8 @@ impl End {
             return Ok(None);
         };
         let source_epoch = header.leader_epoch;
-        let hides_epoch = source_epoch != self.source_epoch && source_epoch <= self.stamp;
+        let hides_epoch =
+            !self.stamps_all && source_epoch != self.source_epoch && source_epoch <= self.stamp;
         if header.base_offset < self.offset {
             return Err(AppendError::overlap(&header, self.offset));
         } else if hides_epoch
@@ -94,7 +97,7 @@ impl End {
         {
             return Err(AppendError::Gap { after });
         }
-        if source_epoch < self.stamp {
+        if source_epoch < self.stamp || self.stamps_all {
             header.set_leader_epoch(bytes, self.stamp);
         }
         self.segment_room -= header.size;
@@ -131,8 +134,10 @@ impl Writer {
         mut accept: impl FnMut(&mut Header, &mut [u8]) -> Result<(), BatchError>,
     ) -> Prepared {
         let mut end = {
-            let summary = &self.log.contents().summary;
+            let contents = self.log.contents();
+            let summary = &contents.summary;
             End {
+                stamps_all: contents.tail.is_some(),
                 segment_base: summary.active.base_offset,
                 segment_room: self
                     .log
@@ -182,8 +187,12 @@ impl Writer {
         let written =
             if route == Route::Direct { file.append_direct(bytes) } else { file.append(bytes) };
         written.context("write", file.path())?;
-        let mut contents = self.log.contents();
+        let contents = &mut *self.log.contents();
+        let from = contents.summary.end_offset;
         batches.iter().for_each(|batch| contents.summary.add(batch));
+        if let Some(tail) = &mut contents.tail {
+            tail.add(&contents.summary, from, batches, bytes.len());
+        }
         contents.active_bytes = file.frozen().clone();
         contents.changed();
         Ok(())

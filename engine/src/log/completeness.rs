@@ -8,7 +8,7 @@ use super::Log;
 /// A first copy takes a while, whatever the topic's settings are.
 const FIRST_COPY_MS_MIN: i64 = 10 * 60 * 1000;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Complete {
     pub(super) at_ms: i64,

@@ -14,6 +14,7 @@ use super::completeness::Complete;
 use super::epochs::EpochHistory;
 use super::index::{Aborted, Index, OffsetEntry, TimeEntry};
 use super::producers::Producers;
+use super::tail::Tail;
 use super::transactions::{self, OpenTransactions};
 use crate::batch::{Header, Outcome};
 
@@ -34,6 +35,16 @@ pub struct Bounds {
     /// No batch is stamped with a lower epoch. A client that knows only a lower one may have read
     /// records that are gone.
     pub epoch_floor: i32,
+    /// The offset from which the log's replicas lack the records, if they lack any.
+    pub unreplicated: Option<i64>,
+}
+
+impl Bounds {
+    /// The offsets as far as the log's replicas have the records too.
+    pub fn replicated(self) -> Self {
+        let end = self.unreplicated.unwrap_or(self.end);
+        Self { end, stable: self.stable.min(end), unreplicated: None, ..self }
+    }
 }
 
 /// A batch, as far as the log needs to know it.
@@ -176,6 +187,7 @@ impl Summary {
             end: self.end_offset,
             leader_epoch: self.leader_epoch(),
             epoch_floor: self.epoch_floor,
+            unreplicated: None,
         }
     }
 
@@ -245,10 +257,18 @@ pub(super) struct Contents {
     /// Nothing is appended until this revision is synced, since recovery would misread it.
     pub(super) required_revision: u64,
     pub(super) sync_error: Option<LogError>,
+    pub(super) tail: Option<Tail>,
     waiters: Vec<Weak<Notify>>,
 }
 
 impl Contents {
+    pub(super) fn bounds(&self) -> Bounds {
+        let bounds = self.summary.bounds();
+        // No replica can have what is below the start.
+        let replicated = self.tail.as_ref().map(|tail| tail.replicated.max(bounds.start));
+        Bounds { unreplicated: replicated.filter(|&offset| offset < bounds.end), ..bounds }
+    }
+
     /// Marks a change, and wakes those who wait for one.
     pub(super) fn changed(&mut self) {
         self.revision += 1;

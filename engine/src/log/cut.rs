@@ -15,13 +15,12 @@ use super::contents::{ActiveSegment, Summary};
 use super::error::{Context, LogError};
 use super::index::{self, Aborted, Index, OffsetEntry, TimeEntry};
 use super::own::EPOCH_STEP;
+use super::saving::{Tally, saved_directory, sync_saved};
 use super::transactions::OpenTransactions;
 use super::writer::Tip;
 use super::{Log, Thoroughness, Writer, files};
 use crate::crash;
 
-/// The directory, beside those of the partitions, that keeps what was cut.
-const SAVED: &str = "saved";
 /// How long readers get to let go of a segment before it is copied instead of shortened.
 const READERS_WAIT: Duration = Duration::from_millis(100);
 
@@ -51,6 +50,10 @@ struct Point {
 impl Log {
     /// Where a cut at `offset` falls. One at or below the log start, like `None`, empties the log.
     fn cut_point(&self, offset: Option<i64>) -> Result<Option<Point>, LogError> {
+        // The records of a tail are cut on its replicas.
+        if self.is_tail() {
+            return Ok(None);
+        }
         let bounds = self.bounds();
         if let Some(offset) = offset.filter(|&offset| offset > bounds.start) {
             let Some((segment_base, position, header)) = self.locate(offset)? else {
@@ -81,41 +84,20 @@ impl Log {
         let Some(point) = self.cut_point(offset)? else { return Ok(None) };
         let bounds = self.bounds();
         let first_offset = point.end.unwrap_or(bounds.start);
-        let (mut records, mut scanned) = (0, 0);
-        let uncounted = self.scan(first_offset..bounds.end, |batch| {
-            let header = batch.header;
-            if scanned > budget {
-                return Ok(ControlFlow::Break(bounds.end - header.base_offset));
-            }
-            scanned += header.size;
-            records += if header.is_control() {
-                0
-            } else {
-                (header.next_offset() - first_offset).min(header.record_count.into())
-            };
-            Ok(ControlFlow::Continue(()))
-        })?;
+        let mut tally = Tally::new(first_offset..bounds.end, budget);
+        self.scan(first_offset..bounds.end, |batch| Ok(tally.add(&batch.header)))?;
         let sizes: usize = self
             .contents()
             .segments()
             .filter(|&(base, _)| base >= point.segment_base)
             .map(|(_, size)| size)
             .sum();
-        Ok(Some(Loss {
-            end: point.end,
-            first_offset,
-            records: (records + uncounted.unwrap_or(0)).max(0) as u64,
-            estimated: uncounted.is_some(),
-            bytes: sizes.saturating_sub(point.position) as u64,
-            saved_in: self.saved_directory(),
-        }))
+        let bytes = sizes.saturating_sub(point.position) as u64;
+        Ok(Some(tally.loss(point.end, bytes, self.saved_directory())))
     }
 
-    /// Each cut raises the epoch, so no two share a directory.
     fn saved_directory(&self) -> PathBuf {
-        let name = self.directory.file_name().expect("a log's directory has a name");
-        let cut = format!("{}-epoch-{}", self.topic_id, self.bounds().leader_epoch);
-        self.directory.with_file_name(SAVED).join(name).join(cut)
+        saved_directory(&self.directory, self.topic_id, self.bounds().leader_epoch)
     }
 
     /// Whole segments are linked, which takes no space.
@@ -140,10 +122,7 @@ impl Log {
             if partial.is_some() { copy() } else { fs::hard_link(&from, &to) }
                 .context("save", &to)?;
         }
-        let directories = saved.ancestors().take(if segments.is_empty() { 0 } else { 4 });
-        directories
-            .into_iter()
-            .try_for_each(|directory| disk::sync(directory).context("sync", directory))
+        if segments.is_empty() { Ok(()) } else { sync_saved(&saved) }
     }
 
     /// The summary of the log as it was before the batch at `point`.

@@ -1,6 +1,7 @@
 //! Which leader epoch each range of offsets was written in. Follows Kafka's `LeaderEpochFileCache`.
 
 use std::fmt::Write;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,15 +14,37 @@ pub struct EpochEnd {
 
 /// Epochs with their first offsets. In a log's own history the epochs rise too.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct EpochHistory(Vec<(i32, i64)>);
+pub struct EpochHistory(Vec<(i32, i64)>);
 
 impl EpochHistory {
-    pub(super) fn latest(&self) -> Option<i32> {
+    pub fn latest(&self) -> Option<i32> {
         self.0.last().map(|&(epoch, _)| epoch)
     }
 
+    /// The latest epoch, with its first offset.
+    pub(super) fn last(&self) -> Option<(i32, i64)> {
+        self.0.last().copied()
+    }
+
+    /// Each epoch with its offsets, in a log that ends at `end_offset`.
+    pub fn ranges(&self, end_offset: i64) -> impl DoubleEndedIterator<Item = (i32, Range<i64>)> {
+        let end = move |at: usize| self.0.get(at + 1).map_or(end_offset, |&(_, start)| start);
+        self.0.iter().enumerate().map(move |(at, &(epoch, start))| (epoch, start..end(at)))
+    }
+
+    /// The offsets of `epoch`, if there are any.
+    pub fn range_of(&self, epoch: i32, end_offset: i64) -> Option<Range<i64>> {
+        let found = self.ranges(end_offset).rfind(|&(known, _)| known == epoch);
+        found.map(|(_, range)| range).filter(|range| !range.is_empty())
+    }
+
+    /// The first offset in an epoch above `epoch`.
+    pub fn start_after(&self, epoch: Option<i32>) -> Option<i64> {
+        self.0.iter().find(|&&(known, _)| Some(known) > epoch).map(|&(_, start)| start)
+    }
+
     /// Notes that `offset` and all after it is written in `epoch`.
-    pub(super) fn assign(&mut self, epoch: i32, offset: i64) {
+    pub fn assign(&mut self, epoch: i32, offset: i64) {
         if self.latest() != Some(epoch) {
             while self.0.pop_if(|&mut (_, start)| start >= offset).is_some() {}
             self.0.push((epoch, offset));
@@ -35,7 +58,7 @@ impl EpochHistory {
     }
 
     /// Where `epoch` ends in a log that is now in epoch `current` and ends at `end_offset`.
-    pub(super) fn end_of(&self, epoch: i32, current: i32, end_offset: i64) -> Option<EpochEnd> {
+    pub fn end_of(&self, epoch: i32, current: i32, end_offset: i64) -> Option<EpochEnd> {
         if !(0..=current).contains(&epoch) {
             return None;
         }
@@ -48,7 +71,7 @@ impl EpochHistory {
     }
 
     /// Forgets the epochs that start at `offset` or later.
-    pub(super) fn forget_from(&mut self, offset: i64) {
+    pub fn forget_from(&mut self, offset: i64) {
         self.0.retain(|&(_, start)| start < offset);
     }
 

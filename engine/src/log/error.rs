@@ -22,6 +22,12 @@ pub enum LogError {
         path.display()
     )]
     Damaged { path: PathBuf, what: String },
+    /// The Kafka cluster that holds the log is in the way, or has yet to do its part.
+    #[error("{0}")]
+    Cluster(String),
+    /// A broker or another node leads the partition, or this node has yet to learn its log.
+    #[error("this node does not lead it")]
+    Elsewhere,
 }
 
 impl LogError {

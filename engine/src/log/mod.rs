@@ -24,9 +24,11 @@ mod producers;
 mod read;
 mod recovery;
 mod retention;
+mod saving;
 mod search;
 mod space;
 mod sync;
+mod tail;
 mod transactions;
 mod write_behind;
 mod writer;
@@ -49,8 +51,10 @@ pub use index::{Aborted, Entry, OffsetEntry, TimeEntry};
 pub use own::MirroredEnd;
 pub use producers::Placed;
 pub use read::{Cursor, Pace, ReadError, ReadRequest};
+pub use saving::{Saver, Tally, saved_directory};
 pub use search::Found;
 pub use sync::{Thoroughness, sync};
+pub use tail::{Adoption, Origin, Outline, PENDING_BYTES_MAX, Tails};
 pub use transactions::OpenTransaction;
 pub use writer::Writer;
 
@@ -120,26 +124,20 @@ impl Log {
 
     /// The log's offsets as of now.
     pub fn bounds(&self) -> Bounds {
-        self.contents().summary.bounds()
+        self.contents().bounds()
     }
 
     /// The log's offsets as of now. `waiter` is notified once, when they next change.
     pub fn watch(&self, waiter: &Arc<Notify>) -> Bounds {
         let mut contents = self.contents();
         contents.add_waiter(waiter);
-        contents.summary.bounds()
+        contents.bounds()
     }
 
     /// Where `epoch` ends in this log, as OffsetForLeaderEpoch answers it.
     pub fn end_of_epoch(&self, epoch: i32) -> Option<EpochEnd> {
         let summary = &self.contents().summary;
         summary.epochs.end_of(epoch, summary.leader_epoch(), summary.end_offset)
-    }
-
-    /// Where `epoch` ends, if this log has had that very epoch.
-    pub fn end_of_known_epoch(&self, epoch: i32) -> Option<i64> {
-        let end = self.end_of_epoch(epoch)?.end_offset;
-        (self.epoch_at(end - 1) == Some(epoch)).then_some(end)
     }
 
     /// Where the records end that the source wrote in `epoch` or before, if that is known.
@@ -169,8 +167,9 @@ impl Log {
 
     /// Where in its file the next batch goes, unless a reader is likely to want it from memory.
     pub fn unread_tip(&self) -> Option<usize> {
-        (self.wanted_from.load(Ordering::Relaxed) == usize::MAX)
-            .then(|| self.contents().summary.active.size)
+        let contents = self.contents();
+        (self.wanted_from.load(Ordering::Relaxed) == usize::MAX && contents.tail.is_none())
+            .then_some(contents.summary.active.size)
     }
 
     /// Hides the records below `offset`, or all of them if the log ends before it.

@@ -23,16 +23,24 @@ pub struct MirroredEnd {
 impl Log {
     /// Where a failover would end the copy now, unless the log is not a copy of anything.
     pub fn mirrored_end(&self) -> Option<MirroredEnd> {
-        let summary = &self.contents().summary;
-        let offset = summary
-            .unfinished_from
-            .filter(|&from| from > summary.start_offset)
-            .unwrap_or(summary.end_offset);
+        let contents = self.contents();
+        let summary = &contents.summary;
+        let offset = match &contents.tail {
+            // Its replicas may have been given any of it, so nothing is taken back.
+            Some(tail) => tail.foreign_from,
+            None => summary.unfinished_from.filter(|&from| from > summary.start_offset),
+        };
+        let offset = offset.unwrap_or(summary.end_offset);
         (summary.positioned && !summary.own).then(|| MirroredEnd {
             offset,
             source_epoch: summary.source_epochs.at(offset - 1).filter(|&epoch| epoch >= 0),
             open_transactions: summary.open_transactions.iter().collect(),
         })
+    }
+
+    /// Oldest first.
+    pub fn open_transactions(&self) -> Vec<OpenTransaction> {
+        self.contents().summary.open_transactions.iter().collect()
     }
 
     /// Whether the log has been failed over, or was created here.
@@ -64,10 +72,11 @@ impl Writer {
         contents.require_checkpoint();
     }
 
-    /// Makes the log this node's own, in a new epoch. It does not take writes yet.
+    /// Makes the log this node's own, in a new epoch. It does not take writes yet. A tail stays as it
+    /// is, since its cluster hands out the epochs.
     pub fn end_mirroring(&mut self) {
         let mut contents = self.log.contents();
-        if !contents.summary.own {
+        if !contents.summary.own && contents.tail.is_none() {
             (contents.summary.own, contents.summary.positioned) = (true, true);
             let first = contents.sealed_from(contents.summary.start_offset).first();
             contents.summary.mirrored_start =
@@ -79,7 +88,9 @@ impl Writer {
     /// Aborts the open transactions, which would hold `read_committed` consumers for ever. It waits
     /// for the disk.
     pub fn abort_transactions(&mut self, now_ms: i64) -> Result<(), LogError> {
-        let open: Vec<_> = self.log.contents().summary.open_transactions.iter().collect();
+        let mut open = self.log.open_transactions();
+        // Those of the cluster's own producers are for its coordinators to end.
+        open.retain(|open| self.log.foreign_from().is_none_or(|from| open.first_offset < from));
         open.iter().try_for_each(|open| {
             self.append_own(
                 batch::abort_marker(now_ms, open.producer_id, open.producer_epoch),

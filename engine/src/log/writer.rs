@@ -141,7 +141,9 @@ impl Writer {
 
         let path = files::segment_file(&log.directory, base_offset, files::LOG);
         let file = Appender::open(path.clone(), 0).context("create", &path)?;
-        open.store(&log.directory, base_offset)?;
+        if !log.is_tail() {
+            open.store(&log.directory, base_offset)?;
+        }
         let old = {
             // A sync that is under way has a copy of the old segment's indexes.
             let _no_sync = log.durable();
@@ -155,6 +157,8 @@ impl Writer {
                     size: old.size,
                     has_aborted,
                 });
+                let end = contents.summary.end_offset;
+                contents.tail.iter_mut().for_each(|tail| tail.sealed_ends.push_back(end));
             }
             contents.active_bytes = file.frozen().clone();
             with(&mut contents);
@@ -179,6 +183,7 @@ pub(super) fn fits(segment_base: i64, header: &Header) -> bool {
 fn hides_source_epoch(contents: &Contents, header: &Header) -> bool {
     let summary = &contents.summary;
     !summary.own
+        && contents.tail.is_none()
         && summary.source_epochs.latest() != Some(header.leader_epoch)
         && !summary.stamp_shows(header.leader_epoch)
 }

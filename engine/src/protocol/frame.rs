@@ -39,6 +39,11 @@ pub fn size(start: &[u8], limit: usize) -> Option<usize> {
     usize::try_from(i32::from_be_bytes(*start.first_chunk()?)).ok().filter(|&size| size <= limit)
 }
 
+/// The frame around `contents`.
+pub fn sized(contents: Bytes) -> Vec<Bytes> {
+    vec![Bytes::copy_from_slice(&(contents.len() as u32).to_be_bytes()), contents]
+}
+
 fn framed<E: std::fmt::Display>(
     write: impl FnOnce(&mut BytesMut) -> Result<(), E>,
 ) -> Result<Bytes, Malformed> {

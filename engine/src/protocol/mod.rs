@@ -15,6 +15,8 @@ pub const FETCH_FLEXIBLE: i16 = 12;
 /// From this version on, Fetch names topics by their IDs.
 pub const FETCH_TOPIC_IDS: i16 = 13;
 
+/// The replica ID of a client that is no replica.
+pub const CONSUMER: i32 = -1;
 /// In ListOffsets, asks for the end of the log.
 pub const LATEST: i64 = -1;
 /// In ListOffsets, asks for the start of the log.
@@ -27,6 +29,8 @@ pub const STRING_LEN_MAX: usize = i16::MAX as usize;
 
 /// The resource type of a topic, in the calls about settings.
 pub const RESOURCE_TOPIC: i8 = 2;
+/// The resource type of a broker, in the same calls.
+pub const RESOURCE_BROKER: i8 = 4;
 /// The source of a setting that the topic itself has.
 pub const CONFIG_SOURCE_TOPIC: i8 = 1;
 

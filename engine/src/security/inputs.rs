@@ -116,9 +116,13 @@ impl Inputs {
                 let directory = self.stored.take();
                 let directory =
                     directory.ok_or_else(|| failed("no secret is stored here".into()))?;
-                let value = self.read(key, &directory.join(name)).and_then(|contents| {
-                    self.resolve(key, &String::from_utf8_lossy(&contents).into())
-                });
+                let advice = |error: SettingError| {
+                    failed(format!("{}; give this node the secret again", error.problem))
+                };
+                let value =
+                    self.read(key, &directory.join(name)).map_err(advice).and_then(|contents| {
+                        self.resolve(key, &String::from_utf8_lossy(&contents).into())
+                    });
                 self.stored = Some(directory);
                 value
             }

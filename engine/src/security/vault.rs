@@ -26,16 +26,53 @@ impl Vault {
         &self.0
     }
 
+    /// The key of a value that [`Vault::seal`] would store.
+    pub fn secret_in(properties: &Properties) -> Option<&str> {
+        properties.iter().find(|(key, value)| holds_secret(key, value)).map(|(key, _)| key)
+    }
+
     /// Makes each secret in `properties` durable here, and puts a reference in its place.
     pub fn seal(&self, properties: &Properties) -> io::Result<Properties> {
         let seal = |(key, value): (_, &str)| {
-            if is_secret(key, value) && !value.is_empty() && stored_name(value).is_none() {
+            if holds_secret(key, value) {
                 Ok((key, format!("${{stored:{}}}", self.store(value)?)))
             } else {
                 Ok((key, value.to_owned()))
             }
         };
         properties.iter().map(seal).collect()
+    }
+
+    /// As [`Vault::seal`], for settings that others can write to. A name then says whose secret it is and
+    /// where it may be sent, and is the same on every node. An entry that `is_harmless` refuses is sealed too.
+    pub fn seal_bound(
+        &self,
+        mirror: &str,
+        properties: &Properties,
+        is_harmless: impl Fn(&Properties) -> bool,
+    ) -> io::Result<Properties> {
+        let is_open = |&(key, value): &(&str, &str)| {
+            stored_name(value).is_some()
+                || (!holds_secret(key, value) && is_harmless(&[(key, value)].into_iter().collect()))
+        };
+        let (open, mut sealed): (Properties, _) =
+            (properties.iter().filter(is_open).collect(), properties.clone());
+        for (key, value) in properties.iter().filter(|entry| !is_open(entry)) {
+            let name = bound_name(mirror, key, &open);
+            if !fs::read(self.0.join(&name)).is_ok_and(|held| held == value.as_bytes()) {
+                disk::replace_private(&self.0.join(&name), value.as_bytes())?;
+            }
+            sealed.set(key, &format!("${{stored:{name}}}"));
+        }
+        Ok(sealed)
+    }
+
+    /// `properties` without the entries that [`Vault::seal_bound`] has made for these very settings.
+    pub fn without_bound(mirror: &str, properties: &Properties) -> Properties {
+        let is_bound = |key, value| {
+            stored_name(value).is_some_and(|name| name == bound_name(mirror, key, properties))
+        };
+        properties.iter().filter(|&(key, value)| !is_bound(key, value)).collect()
     }
 
     /// Deletes the files that none of `kept` refers to.
@@ -75,9 +112,29 @@ impl Vault {
     }
 }
 
+/// A login is sent to the servers that the settings name, and so is bound to them.
+fn bound_name(mirror: &str, key: &str, properties: &Properties) -> String {
+    let is_address = |key: &str| key == "bootstrap.servers" || key.ends_with(".url");
+    let is_login = key.starts_with("sasl.") && !is_address(key);
+    let addresses = properties
+        .iter()
+        .filter(|&(key, value)| is_login && is_address(key) && stored_name(value).is_none());
+    let text = crate::protocol::admin::to_json(&(mirror, key, addresses.collect::<Vec<_>>()));
+    let digest = ring::digest::digest(&ring::digest::SHA256, &text);
+    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn holds_secret(key: &str, value: &str) -> bool {
+    is_secret(key, value) && !value.is_empty() && sole_reference(value).is_none()
+}
+
+/// What `value` refers to, if it is nothing but a reference and so holds no secret itself.
+fn sole_reference(value: &str) -> Option<Reference<'_>> {
+    let (spelling, reference) = Reference::all(value).next()?;
+    (spelling.len() == value.len()).then_some(reference)
+}
+
 fn stored_name(value: &str) -> Option<&str> {
-    match Reference::all(value).next()? {
-        (spelling, Reference::Stored(name)) if spelling.len() == value.len() => Some(name),
-        _ => None,
-    }
+    let Some(Reference::Stored(name)) = sole_reference(value) else { return None };
+    Some(name)
 }

@@ -10,28 +10,49 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{HeaderVersion, Request};
 use kmirror_io::{Closer, Stream};
 
-use super::budget::Lease;
+use super::budget::{Account, Lease};
 use super::groups::join::Caller;
 use super::groups::{inspect, join, offsets};
 use super::limits::{PENDING_WRITES_AGE_MAX, PENDING_WRITES_MAX, Shape};
 use super::request::{Announced, End, Raw, while_holding};
+use super::rights::Rights;
 use super::{
-    Accepted, Endpoint, Service, acls, alter_configs, delete_records, describe_configs, fetch,
-    find_coordinator, init_producer_id, list_offsets, login, metadata, offset_for_leader_epoch,
-    produce, topics,
+    Accepted, Endpoint, Service, Site, Store, acls, alter_configs, delete_records,
+    describe_configs, fetch, find_coordinator, init_producer_id, joined, list_offsets, login,
+    metadata, offset_for_leader_epoch, produce, topics,
 };
 use crate::acl::Requester;
 use crate::protocol::admin::{self, Json, to_json};
 use crate::protocol::{encode_fetch_response, frame};
 
-pub(super) async fn serve(service: Rc<Service>, accepted: Accepted) {
+pub(super) async fn serve(service: Rc<Service>, site: Site, accepted: Accepted) {
     let Accepted { socket, peer, listener, account } = accepted;
     let conversation = async {
         let mut stream = Stream::adopt(socket, service.budget.limits.idle_max)?;
+        if let (Site::Joined(site), Some(_)) = (&site, &listener.config.relay) {
+            return joined::serve(
+                (service, Rc::clone(site)),
+                listener,
+                (account, peer.ip()),
+                stream,
+            )
+            .await;
+        }
         let principal = login::identify(&service, &listener, &mut stream).await?;
         let is_free = service.super_users.as_ref().is_none_or(|users| users.contains(&principal));
         let requester = (!is_free).then(|| Arc::new(Requester { principal, host: peer.ip() }));
-        let endpoint = Endpoint { service, advertised: listener.advertised(), requester, account };
+        let Site::Standalone(store) = site else {
+            return Box::pin(serve_operator(&service, requester, account, stream)).await;
+        };
+        let Store { catalog, groups } = Store::clone(&store);
+        let endpoint = Endpoint {
+            service,
+            catalog,
+            groups,
+            advertised: listener.advertised(),
+            requester,
+            account,
+        };
         let mut client =
             Client { endpoint, stream, peer, reader: fetch::Reader::default(), pending: None };
         // A connection that never logs in does not pay for the room that the handlers take.
@@ -44,6 +65,35 @@ pub(super) async fn serve(service: Rc<Service>, accepted: Accepted) {
     };
     if let Err::<(), _>(End::Refused(reason)) = conversation.await {
         tracing::warn!("closing the connection from {peer}: {reason}");
+    }
+}
+
+/// A joined node's own listener takes only admin calls.
+async fn serve_operator(
+    service: &Service,
+    requester: Option<Arc<Requester>>,
+    account: Account,
+    mut stream: Stream,
+) -> Result<(), End> {
+    loop {
+        let announced =
+            Announced::read(&mut stream, service.budget.limits, Shape::if_served).await?;
+        let lease = account.take(announced.need()).await;
+        let raw = announced.receive(&mut stream, lease).await?;
+        let rights =
+            Rights { acls: Arc::clone(&service.acls.borrow()), requester: requester.clone() };
+        let response = match raw.key {
+            ApiVersionsRequest::KEY => raw.answer_versions()?,
+            key if admin::KEYS.contains(&key) => {
+                call_admin(service, rights, &stream.closer(), &raw).await?
+            }
+            _ => {
+                return Err(End::Refused(
+                    "it is a Kafka client, and belongs on one of the cluster's listeners".into(),
+                ));
+            }
+        };
+        raw.hold(service, stream.send(response)).await??;
     }
 }
 
@@ -67,7 +117,8 @@ struct Pending {
 impl Client {
     async fn exchange(&mut self) -> Result<(), End> {
         let announced =
-            Announced::read(&mut self.stream, self.endpoint.budget.limits, Shape::of).await?;
+            Announced::read(&mut self.stream, self.endpoint.budget.limits, Shape::if_served)
+                .await?;
         let lease = match self.endpoint.account.try_take(announced.need()) {
             Some(lease) => lease,
             None => {
@@ -178,22 +229,23 @@ async fn respond(connection: &mut Client, raw: &mut Raw) -> Result<Vec<Bytes>, E
         CreateAclsRequest::KEY => raw.answer(endpoint, acls::create).await,
         DeleteAclsRequest::KEY => raw.answer(endpoint, acls::delete).await,
         SaslHandshakeRequest::KEY | SaslAuthenticateRequest::KEY => login::out_of_turn(raw),
-        _ => call_admin(endpoint, client, raw).await,
+        _ => call_admin(endpoint, endpoint.rights(), client, raw).await,
     }
 }
 
-async fn call_admin(
-    endpoint: &Endpoint,
+pub(super) async fn call_admin(
+    service: &Service,
+    rights: Rights,
     client: &Closer,
-    raw: &mut Raw,
+    raw: &Raw,
 ) -> Result<Vec<Bytes>, End> {
     let (key, body) = (raw.key, raw.split(1)?.1);
     assert!(admin::KEYS.contains(&key), "every API that is served has its arm");
-    let answer = match endpoint.rights().admin_call(key, &body) {
+    let answer = match rights.admin_call(key, &body) {
         Err(refusal) => Some(to_json(&Err::<(), _>(refusal))),
         // A promotion is called off when its caller hangs up.
         Ok(()) => tokio::select! {
-            answer = endpoint.coordinator.ask(|reply| super::Request::Admin { key, body, reply }) => answer.ok(),
+            answer = service.coordinator.ask(|reply| super::Request::Admin { key, body, reply }) => answer.ok(),
             () = client.closed() => None,
         },
     };

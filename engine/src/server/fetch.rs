@@ -21,7 +21,7 @@ use super::{Endpoint, find_log};
 use crate::acl::Operation;
 use crate::destination::{Catalog, Topic};
 use crate::id::Id;
-use crate::log::{Bounds, Cursor, Pace, ReadError, ReadRequest};
+use crate::log::{Bounds, Cursor, Log, Pace, ReadError, ReadRequest};
 use crate::protocol::FETCH_TOPIC_IDS;
 
 /// Kafka's default `fetch.max.bytes`.
@@ -169,17 +169,8 @@ impl Reader {
             find_log(topic, asked.partition, asked.current_leader_epoch).map_err(Miss::Code)?;
         // Watching comes before reading, so that no append can fall between the two.
         let bounds = if must_watch { log.watch(&self.appended) } else { log.bounds() };
-        // As Kafka's `Partition.readRecords`. Another mirror relies on it to notice a cut here.
-        if asked.last_fetched_epoch >= 0 {
-            let end = log
-                .end_of_epoch(asked.last_fetched_epoch)
-                .filter(|_| request.offset >= bounds.start);
-            let end = end.ok_or(Miss::Code(ResponseError::OffsetOutOfRange))?;
-            if end.epoch < asked.last_fetched_epoch || end.end_offset < request.offset {
-                let diverging =
-                    EpochEndOffset::default().with_epoch(end.epoch).with_end_offset(end.end_offset);
-                return Ok((offsets(bounds).with_diverging_epoch(diverging), false));
-            }
+        if let Some(diverging) = divergence(log, bounds, asked).map_err(Miss::Code)? {
+            return Ok((offsets(bounds).with_diverging_epoch(diverging), false));
         }
         let (cursor, used) =
             self.cursors.entry((topic.expect("it has a log").id, asked.partition)).or_default();
@@ -219,13 +210,31 @@ fn drop_repeats(request: &mut FetchRequest) {
     request.topics.retain(|topic| !topic.partitions.is_empty());
 }
 
-fn offsets(bounds: Bounds) -> PartitionData {
+/// Where a consumer's records differ from the log's, as in Kafka's `Partition.readRecords`. Another
+/// mirror relies on it to notice a cut here.
+pub(super) fn divergence(
+    log: &Log,
+    bounds: Bounds,
+    asked: &FetchPartition,
+) -> Result<Option<EpochEndOffset>, ResponseError> {
+    if asked.last_fetched_epoch < 0 {
+        return Ok(None);
+    }
+    let end =
+        log.end_of_epoch(asked.last_fetched_epoch).filter(|_| asked.fetch_offset >= bounds.start);
+    let end = end.ok_or(ResponseError::OffsetOutOfRange)?;
+    let differs = end.epoch < asked.last_fetched_epoch || end.end_offset < asked.fetch_offset;
+    Ok(differs
+        .then(|| EpochEndOffset::default().with_epoch(end.epoch).with_end_offset(end.end_offset)))
+}
+
+pub(super) fn offsets(bounds: Bounds) -> PartitionData {
     PartitionData::default()
         .with_high_watermark(bounds.end)
         .with_last_stable_offset(bounds.stable)
         .with_log_start_offset(bounds.start)
 }
 
-fn refusal(error: ResponseError) -> PartitionData {
+pub(super) fn refusal(error: ResponseError) -> PartitionData {
     PartitionData::default().with_error_code(error.code()).with_high_watermark(-1)
 }

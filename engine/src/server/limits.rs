@@ -5,15 +5,18 @@
 use std::time::Duration;
 
 use kafka_protocol::messages::{
-    FetchRequest, ListOffsetsRequest, OffsetCommitRequest, OffsetForLeaderEpochRequest,
-    ProduceRequest,
+    ApiVersionsRequest, FetchRequest, ListOffsetsRequest, OffsetCommitRequest,
+    OffsetForLeaderEpochRequest, ProduceRequest,
 };
 use kafka_protocol::protocol::Request;
 
+use super::api_versions::serves;
 use crate::protocol::admin;
 
 /// The largest request before a client has logged in.
 pub(super) const HANDSHAKE: Shape = Shape { size_max: 8 << 10, fields_max: FREE_FIELDS };
+/// The same where a stock broker checks the login, which can be a long token.
+pub(super) const RELAYED_HANDSHAKE: Shape = Shape { size_max: FREE_BYTES, ..HANDSHAKE };
 /// What one decoded field, and its part of the response, is taken to cost in memory.
 pub(super) const FIELD_BYTES: usize = 96;
 /// A frame up to this size is outside the budget, so that it is served whatever else is.
@@ -52,6 +55,11 @@ pub(super) struct Shape {
 }
 
 impl Shape {
+    /// As [`Shape::of`], if a standalone node serves the API. ApiVersions is answered in any version.
+    pub(super) fn if_served(key: i16, version: i16) -> Option<Self> {
+        (key == ApiVersionsRequest::KEY || serves(key, version)).then(|| Self::of(key))
+    }
+
     /// For the API `key`, from a client that has logged in or need not.
     pub(super) fn of(key: i16) -> Self {
         let (size_max, fields_max) = match key {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use kmirror_io::Pool;
@@ -11,6 +11,7 @@ use rustls::ServerConfig;
 use tokio::task::JoinSet;
 
 use super::budget::{Account, Budget, Door};
+use crate::client::Credentials;
 use crate::config::{Address, ListenerConfig, NodeConfig};
 use crate::security::{Inputs, Reloading, SettingError};
 
@@ -42,6 +43,7 @@ pub struct Listener {
     pub config: ListenerConfig,
     pub address: SocketAddr,
     pub(super) tls: Option<Reloading<ServerConfig>>,
+    relay_credentials: OnceLock<Credentials>,
 }
 
 /// A connection on its way to a shard.
@@ -66,7 +68,8 @@ pub fn check(node: &NodeConfig) -> Result<Vec<Listener>, ListenError> {
             Reloading::new(Inputs::default(), move |inputs| settings.server(inputs, client_auth))
         });
         let tls = tls.transpose().map_err(|error| ListenError::Tls(config.name.clone(), error))?;
-        let listener = Listener { config: config.clone(), address, tls };
+        let listener =
+            Listener { config: config.clone(), address, tls, relay_credentials: OnceLock::new() };
         let advertised = listener.advertised();
         match advertised.host.parse().is_ok_and(|host: std::net::IpAddr| host.is_unspecified()) {
             true => Err(ListenError::Unreachable(advertised)),
@@ -89,8 +92,15 @@ impl Listener {
         Ok((self, socket))
     }
 
+    /// What its relayed connections share.
+    pub(super) fn relay_credentials(&self, pool: &Pool) -> Credentials {
+        let security = self.config.relay.as_ref().map(|relay| relay.security.clone());
+        let new = || Credentials::new(&security.unwrap_or_default(), None, pool.clone());
+        self.relay_credentials.get_or_init(new).clone()
+    }
+
     /// The host stays as it was written, since a certificate is checked against it.
-    pub(super) fn advertised(&self) -> Address {
+    pub fn advertised(&self) -> Address {
         let own = || Address { host: self.config.address.host.clone(), port: self.address.port() };
         self.config.advertised.clone().unwrap_or_else(own)
     }

@@ -15,7 +15,7 @@ use super::listener::Listener;
 use super::request::{End, Raw, announced_size};
 use super::users::{ANONYMOUS, Users};
 use crate::config::LoginMechanism;
-use crate::protocol::frame::SIZE_LEN;
+use crate::protocol::frame::{self, SIZE_LEN};
 use crate::security::scram::{self, Greeting, Hash};
 
 /// It does not tell whether the user exists.
@@ -34,11 +34,8 @@ pub(super) async fn identify(
     Ok(format!("User:{name}"))
 }
 
-async fn user_name(
-    service: &Service,
-    listener: &Listener,
-    stream: &mut Stream,
-) -> Result<String, End> {
+/// Makes the handshake, if the listener has TLS.
+pub(super) async fn start_tls(listener: &Listener, stream: &mut Stream) -> Result<(), End> {
     if let Some(tls) = &listener.tls {
         // A silent connection costs no TLS state.
         stream.fill(1).await?;
@@ -50,10 +47,24 @@ async fn user_name(
         let started = stream.start_tls(connection).await;
         started.map_err(|error| error.get_ref().map_or(End::Gone, |cause| failed(cause)))?;
     }
+    Ok(())
+}
+
+async fn user_name(
+    service: &Service,
+    listener: &Listener,
+    stream: &mut Stream,
+) -> Result<String, End> {
+    start_tls(listener, stream).await?;
     if !listener.config.mechanisms.is_empty() {
         let (mechanism, framed) = agree(stream, service, &listener.config.mechanisms).await?;
         return Exchange { service, stream, framed, request: None }.run(mechanism).await;
     }
+    certified_user(listener, stream)
+}
+
+/// The user that the peer's certificate stands for.
+pub(super) fn certified_user(listener: &Listener, stream: &Stream) -> Result<String, End> {
     stream.peer_certificate().map_or(Ok(ANONYMOUS.into()), |certificate| {
         listener.config.mapping_rules.user_of(certificate).map_err(End::Refused)
     })
@@ -154,7 +165,7 @@ impl Exchange<'_> {
                 let response = SaslAuthenticateResponse::default().with_error_message(None);
                 raw.reply(&response.with_auth_bytes(token.into()))?
             }
-            None => vec![Bytes::copy_from_slice(&(token.len() as u32).to_be_bytes()), token.into()],
+            None => frame::sized(token.into()),
         };
         Ok(self.stream.send(frames).await?)
     }

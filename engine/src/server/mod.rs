@@ -11,6 +11,7 @@ mod fetch;
 mod find_coordinator;
 mod groups;
 mod init_producer_id;
+mod joined;
 mod limits;
 mod list_offsets;
 mod listener;
@@ -40,6 +41,7 @@ pub use users::{UserError, Users};
 
 use crate::acl::{Acls, Claim, Requester};
 use crate::config::{Address, Edit, Properties};
+use crate::destination::kafka::Guest;
 use crate::destination::{Catalog, Topic, TopicSpec};
 use crate::log::{Log, LogError};
 
@@ -102,20 +104,41 @@ fn stopping() -> Denial {
 #[derive(Clone)]
 pub struct Service {
     pub node_id: i32,
-    pub catalog: watch::Receiver<Arc<Catalog>>,
     pub acls: watch::Receiver<Arc<Acls>>,
     /// `None` on a node without authentication, which does not enforce its ACLs.
     pub super_users: Option<Vec<String>>,
     pub users: Users,
     pub budget: Arc<Budget>,
     pub coordinator: Sender<Request>,
-    pub groups: Groups,
     pub pool: Pool,
+}
+
+/// What is served besides the admin calls.
+#[derive(Clone)]
+pub enum Offer {
+    Standalone(Store),
+    Joined(Guest),
+}
+
+/// A standalone node's topics and groups.
+#[derive(Clone)]
+pub struct Store {
+    pub catalog: watch::Receiver<Arc<Catalog>>,
+    pub groups: Groups,
+}
+
+/// An [`Offer`] on one shard.
+#[derive(Clone)]
+enum Site {
+    Standalone(Rc<Store>),
+    Joined(Rc<joined::Site>),
 }
 
 /// The service as one client meets it.
 struct Endpoint {
     service: Rc<Service>,
+    catalog: watch::Receiver<Arc<Catalog>>,
+    groups: Groups,
     /// The address of the listener that it came through.
     advertised: Address,
     requester: Option<Arc<Requester>>,
@@ -141,13 +164,15 @@ impl Endpoint {
 }
 
 /// Serves the connections that this shard is dealt, for ever.
-pub async fn serve(service: Service, mut connections: Receiver<Accepted>) {
+pub async fn serve(service: Service, offer: Offer, mut connections: Receiver<Accepted>) {
     let service = Rc::new(service);
+    let site = match offer {
+        Offer::Standalone(store) => Site::Standalone(store.into()),
+        Offer::Joined(guest) => Site::Joined(joined::Site::new(guest).into()),
+    };
     loop {
-        tokio::task::spawn_local(connection::serve(
-            Rc::clone(&service),
-            connections.receive().await,
-        ));
+        let accepted = connections.receive().await;
+        tokio::task::spawn_local(connection::serve(Rc::clone(&service), site.clone(), accepted));
     }
 }
 

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
-use kafka_protocol::messages::{ApiVersionsRequest, ProduceRequest, RequestHeader};
+use kafka_protocol::messages::{ProduceRequest, RequestHeader};
 use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
-use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Message, Request};
 use kmirror_io::Stream;
 
 use super::budget::{Account, Lease, Need, overdue};
 use super::limits::{FREE_BYTES, HANDSHAKE, Shape};
-use super::{Endpoint, api_versions};
+use super::{Endpoint, Service, api_versions};
 use crate::config::ClientLimits;
 use crate::protocol::frame::{self, Malformed, SIZE_LEN};
 
@@ -116,20 +116,20 @@ impl Announced {
     pub(super) async fn read(
         stream: &mut Stream,
         limits: ClientLimits,
-        shape_of: fn(i16) -> Shape,
+        shape_of: fn(i16, i16) -> Option<Shape>,
     ) -> Result<Self, End> {
         stream.fill(1).await?;
         let deadline = Deadline { limits, at: Instant::now() + limits.receive_time_max };
         deadline.fill(stream, SIZE_LEN).await?;
-        if announced_size(stream, shape_of(ProduceRequest::KEY).size_max)? < REQUEST_SIZE_MIN {
+        let largest = shape_of(ProduceRequest::KEY, ProduceRequest::VERSIONS.min)
+            .map_or(0, |shape| shape.size_max);
+        if announced_size(stream, largest)? < REQUEST_SIZE_MIN {
             return Err(Malformed("it is shorter than a header".into()).into());
         }
         deadline.fill(stream, SIZE_LEN + REQUEST_SIZE_MIN).await?;
         let (key, version, _) = start_of(&stream.buffered()[SIZE_LEN..]);
-        if key != ApiVersionsRequest::KEY && !api_versions::serves(key, version) {
-            return Err(End::Refused(format!("API {key}, version {version}, is not served")));
-        }
-        let Shape { size_max, fields_max } = shape_of(key);
+        let unserved = || End::Refused(format!("API {key}, version {version}, is not served"));
+        let Shape { size_max, fields_max } = shape_of(key, version).ok_or_else(unserved)?;
         let size = announced_size(stream, size_max)?;
         stream.consume(SIZE_LEN);
         deadline.fill(stream, size.min(FREE_BYTES)).await?;
@@ -169,7 +169,10 @@ impl Raw {
         stream: &mut Stream,
         limits: ClientLimits,
     ) -> Result<Self, End> {
-        let announced = Announced::read(stream, limits, |_| HANDSHAKE).await?;
+        let announced = Announced::read(stream, limits, |key, version| {
+            Shape::if_served(key, version).and(Some(HANDSHAKE))
+        })
+        .await?;
         announced.receive(stream, Lease::default()).await
     }
 
@@ -188,6 +191,11 @@ impl Raw {
                 false => Malformed::from_cause(cause).into(),
             })?;
         Ok((decoded, Need::Fields(self.fields_max - input.fields_left)))
+    }
+
+    /// All of it but its size.
+    pub(super) fn frame(&self) -> Bytes {
+        self.frame.clone()
     }
 
     /// The client ID and the body.
@@ -237,10 +245,10 @@ impl Raw {
     /// As [`while_holding`], with this request's memory.
     pub(super) async fn hold<T>(
         &self,
-        endpoint: &Endpoint,
+        service: &Service,
         work: impl Future<Output = T>,
     ) -> Result<T, End> {
-        while_holding([&self.frame_lease, &self.fields_lease], &endpoint.budget.limits, work).await
+        while_holding([&self.frame_lease, &self.fields_lease], &service.budget.limits, work).await
     }
 
     pub(super) fn reply(

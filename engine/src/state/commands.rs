@@ -13,7 +13,7 @@ use crate::protocol::admin::{AlterMirror, Refusal};
 use crate::security::is_secret;
 
 /// The mirror that a node is started with.
-const DEFAULT_MIRROR: &str = "default";
+pub const DEFAULT_MIRROR: &str = "default";
 
 /// Returns early with a [`Refusal`] that has this text.
 macro_rules! refuse {

@@ -24,7 +24,7 @@ impl Evidence<'_> {
     /// The cut, or why the log has to be copied afresh.
     pub fn cut(&self) -> Result<CutOrder, &'static str> {
         let order = |end, epoch: Option<i32>| {
-            Ok(CutOrder { end: Some(end), source_epoch: Some(epoch.unwrap_or(-1)) })
+            Ok(CutOrder { source_epoch: Some(epoch.unwrap_or(-1)), ..CutOrder::at(Some(end)) })
         };
         let theirs =
             self.theirs.filter(|theirs| self.own.is_none_or(|own| theirs.failover > own.failover));

@@ -20,6 +20,7 @@ pub use records::{
 };
 
 use crate::id::{Id, TopicPartition};
+use crate::protocol::admin::{LastMirroredOffset, TopicLineage};
 
 /// The topic that holds the state.
 pub const STATE_TOPIC: &str = "__mirror_state";
@@ -131,6 +132,48 @@ impl State {
     ) -> impl Iterator<Item = (&LmoKey, &LmoRecord)> {
         let key = |partition| LmoKey { topic_id, partition, source_cluster_id: String::new() };
         self.lmos.range(key(partitions.start)..key(partitions.end))
+    }
+
+    /// What another cluster needs to know before it mirrors a topic of this one, which has `cluster_id`.
+    /// `epoch_at` gives the leader epoch of a partition's record.
+    pub fn lineage(
+        &self,
+        (name, topic_id): (&str, Id),
+        cluster_id: &str,
+        epoch_at: impl Fn(i32, i64) -> Option<i32>,
+    ) -> TopicLineage {
+        let active = self.topics.get(name).filter(|_| !self.is_own(name));
+        let upstream = active.into_iter().flat_map(|record| {
+            let mirror = self.mirrors.get(&record.mirror.name);
+            mirror
+                .and_then(|mirror| mirror.source_cluster_id.as_ref())
+                .into_iter()
+                .chain(&record.upstream)
+        });
+        let offsets = self.lmos_of(topic_id, 0..i32::MAX).map(|(key, lmo)| LastMirroredOffset {
+            partition: key.partition,
+            source_cluster_id: key.source_cluster_id.clone(),
+            source_topic_id: lmo.source_topic_id.map(String::from),
+            offset: lmo.offset,
+            source_epoch: lmo.source_epoch,
+            leader_epoch: epoch_at(key.partition, lmo.offset - 1),
+            failover: lmo.failover,
+        });
+        // Two mirrors that were added at the same moment could pass their lists round for ever.
+        let upstream = upstream.take_while(|&cluster| cluster != cluster_id).cloned().collect();
+        TopicLineage { topic: name.into(), upstream, offsets: offsets.collect() }
+    }
+
+    /// Puts a topic and its partitions under the ID that the destination has given it.
+    pub fn change_topic_id(&self, topic: &Arc<str>, topic_id: Id) -> Vec<Change> {
+        let record = TopicRecord { topic_id, ..self.topics[topic].clone() };
+        let moved = self.entries_of(topic).map(|entry| {
+            Change::Partition(record.key(entry.key.partition), Some(entry.record.clone()))
+        });
+        self.forget_topic(topic)
+            .chain([Change::Topic(Arc::clone(topic), Some(record.clone()))])
+            .chain(moved)
+            .collect()
     }
 
     /// What a cut at `end` does to the partition's last mirrored offsets. It must come before the cut.

@@ -121,10 +121,17 @@ pub struct CutOrder {
     pub end: Option<i64>,
     /// The source's epoch of the last record that stays, unless the log knows it already.
     pub source_epoch: Option<i32>,
+    /// Whether it was ordered without `--truncate`, and so fails the partition if it would take a record.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spares_records: bool,
 }
 
 impl CutOrder {
-    pub const EVERYTHING: Self = Self { end: None, source_epoch: None };
+    pub const EVERYTHING: Self = Self::at(None);
+
+    pub const fn at(end: Option<i64>) -> Self {
+        Self { end, source_epoch: None, spares_records: false }
+    }
 }
 
 /// What a failover has decided. It is stored once, before the log is touched.
@@ -201,7 +208,13 @@ impl PartitionRecord {
                 cut: Some(CutOrder::EVERYTHING),
                 ..Self::default()
             },
-            (Failed, Event::Recover(cut)) => Self { cut: self.cut.or(cut), ..to(Preparing) },
+            (Failed, Event::Recover(cut)) => {
+                let allowed = self.cut.map(|own| CutOrder {
+                    spares_records: own.spares_records && cut.is_none(),
+                    ..own
+                });
+                Self { cut: allowed.or(cut), ..to(Preparing) }
+            }
             (Unknown | Preparing | Mirroring | Paused | Failed, Event::Stop) => to(Stopping),
             (Stopping, Event::Decided(handover)) if self.handover.is_none() => {
                 Self { handover: Some(handover), ..self.clone() }

@@ -2,5 +2,6 @@
 
 pub mod acls;
 pub mod groups;
+mod peer;
 pub mod survey;
 pub mod topics;

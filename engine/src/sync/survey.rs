@@ -11,11 +11,14 @@ use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
 
 use super::acls;
+use super::peer::PeerState;
+use crate::acl::Acl;
 use crate::client::{Cause, ClientError, Cluster, ClusterView, Connection};
-use crate::config::{Copied, Pattern, Properties, TopicKey};
+use crate::config::{Copied, FENCE, Pattern, Properties, TopicKey};
 use crate::id::TopicPartition;
 use crate::protocol::admin::{Json, LastMirroredOffsets, TopicLineage};
 use crate::protocol::{CONFIG_SOURCE_TOPIC, LATEST, RESOURCE_TOPIC, error_name, string};
+use crate::state::STATE_TOPIC;
 
 /// A broker can lag behind the controller, so a topic must be missing for this long to count as deleted.
 const DELETION_GRACE: Duration = Duration::from_secs(5);
@@ -26,8 +29,9 @@ const TOPICS_PER_REQUEST: usize = 500;
 pub struct Details {
     /// The settings that are copied, or why they cannot be read.
     pub config: Result<Properties, String>,
-    /// It is empty unless the source is a kmirror node.
     pub lineage: TopicLineage,
+    /// Whether it is a mirror there, and nothing can be read about that.
+    pub is_obscure: bool,
 }
 
 /// One look at a source.
@@ -39,6 +43,8 @@ pub struct Survey {
     pub deleted: Vec<Arc<str>>,
     /// `None` unless they were asked for.
     pub acls: Option<acls::Reading>,
+    /// Why the lineages may be out of date.
+    pub lineage_error: Option<String>,
 }
 
 pub struct Surveyor {
@@ -46,11 +52,12 @@ pub struct Surveyor {
     /// Topic settings that are not copied.
     excluded: Option<Pattern>,
     missing_since: HashMap<Arc<str>, Instant>,
+    peer: PeerState,
 }
 
 impl Surveyor {
     pub fn new(cluster: Cluster, excluded: Option<Pattern>) -> Self {
-        Self { cluster, excluded, missing_since: HashMap::new() }
+        Self { cluster, excluded, missing_since: HashMap::new(), peer: PeerState::default() }
     }
 
     /// Whether a topic is missing, and another survey will soon tell whether it was deleted.
@@ -68,16 +75,49 @@ impl Surveyor {
         let listed =
             view.topics.iter().filter(|(name, topic)| topic.error.is_none() && wanted(name));
         let names: Vec<_> = listed.map(|(name, _)| Arc::clone(name)).collect();
-        let mut details = BTreeMap::new();
+        let (mut details, mut is_node) = (BTreeMap::new(), true);
         for names in names.chunks(TOPICS_PER_REQUEST) {
             let read = self.cluster.with_any(async |connection| {
                 connection.check_cluster(&view.cluster_id).await?;
-                read_details(connection, names, self.excluded.as_ref()).await
+                let is_node = connection.version::<Json<LastMirroredOffsets>>().is_ok();
+                Ok((read_details(connection, names, self.excluded.as_ref()).await?, is_node))
             });
-            details.extend(names.iter().cloned().zip(read.await?));
+            let found;
+            (found, is_node) = read.await?;
+            details.extend(names.iter().cloned().zip(found));
         }
+        let lineage_error =
+            if is_node { None } else { self.ask_peer(&view, &mut details).await.err() };
         let deleted = self.confirm_deletions(&view).await;
-        Ok(Survey { view: Arc::new(view), details, deleted, acls: None })
+        Ok(Survey { view: Arc::new(view), details, deleted, acls: None, lineage_error })
+    }
+
+    /// Fills in what the mirrors into a stock source have on record.
+    async fn ask_peer(
+        &mut self,
+        view: &ClusterView,
+        details: &mut BTreeMap<Arc<str>, Details>,
+    ) -> Result<(), String> {
+        let read = self.peer.catch_up(&self.cluster, view).await;
+        let state = &self.peer.state;
+        for (name, details) in details {
+            let Some(id) = view.topics[name].id else { continue };
+            details.lineage = state.lineage((name, id), &view.cluster_id, |_, _| None);
+            // A topic that is itself a mirror there has its fence in place of its size limit.
+            if let Some(config) =
+                details.config.as_mut().ok().filter(|config| config.get(FENCE.0) == Some(FENCE.1))
+            {
+                details.is_obscure = !state.topics.contains_key(name);
+                let limit =
+                    state.topics.get(name).and_then(|topic| topic.config.as_ref()?.get(FENCE.0));
+                *config = config
+                    .iter()
+                    .filter(|&entry| entry != FENCE)
+                    .chain(limit.map(|limit| (FENCE.0, limit)))
+                    .collect();
+            }
+        }
+        read.map_err(|error| format!("cannot read the source's {STATE_TOPIC}: {error}"))
     }
 
     /// Reads the ACLs of the cluster that `view` is of. A failure stops nothing else.
@@ -86,7 +126,12 @@ impl Surveyor {
             connection.check_cluster(&view.cluster_id).await?;
             acls::read(connection).await
         });
-        read.await.map_err(|error| error.to_string())?
+        let mut acls = read.await.map_err(|error| error.to_string())??;
+        // The fence of a mirror there is not the topic's own.
+        let is_fence =
+            |acl: &Acl| !self.peer.state.is_own(&acl.name) && *acl == Acl::write_denial(&acl.name);
+        acls.iter_mut().for_each(|acls| acls.retain(|acl| !is_fence(acl)));
+        Ok(acls)
     }
 
     /// The offsets that a `timestamp` of ListOffsets stands for right now, in `topics` of `view`.
@@ -211,6 +256,7 @@ async fn read_details(
             .remove(&**name)
             .unwrap_or_else(|| Err("the source does not describe them".into())),
         lineage: lineages.remove(&**name).unwrap_or_default(),
+        is_obscure: false,
     };
     Ok(names.iter().map(details).collect())
 }

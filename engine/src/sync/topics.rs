@@ -154,6 +154,9 @@ impl<'a> Planner<'a> {
         details: &Details,
         event: impl Fn(i32) -> Event,
     ) -> Result<(), String> {
+        if details.is_obscure {
+            return Err("it has max.message.bytes=0, as a mirror has; to tell, the mirror's principal needs READ on the source's __mirror_state".into());
+        }
         let local = self.catalog.topic(topic);
         let (count, local_count) =
             (source.leaders.len(), local.map_or(0, |local| local.partitions.len()));

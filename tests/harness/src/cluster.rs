@@ -31,10 +31,13 @@ const DEFAULTS: [(&str, &str); 13] = [
     ("transaction.state.log.replication.factor", "1"),
 ];
 
+const FIRST_CONTROLLER: i32 = 101;
+
 /// The settings of a [`Cluster`].
 pub struct ClusterBuilder {
     release: Release,
     broker_count: usize,
+    controller_count: usize,
     properties: Vec<(String, String)>,
     broker_properties: Vec<(i32, String, String)>,
     /// The name and protocol of each listener besides the plaintext one.
@@ -47,6 +50,12 @@ impl ClusterBuilder {
     /// How many brokers to start; one by default.
     pub fn brokers(mut self, count: usize) -> Self {
         self.broker_count = count;
+        self
+    }
+
+    /// Starts controllers of their own, numbered from 101, in place of broker 1's.
+    pub fn controllers(mut self, count: usize) -> Self {
+        self.controller_count = count;
         self
     }
 
@@ -83,11 +92,25 @@ impl ClusterBuilder {
     /// Starts the cluster and waits until it serves.
     pub fn start(self) -> Cluster {
         let scratch = Scratch::create_in(&self.base_dir);
-        let quorum = Port::reserve();
-        let zookeeper = (self.release == Release::V2_8).then(|| start_zookeeper(&scratch, &quorum));
-        let count = self.broker_count;
-        let mut cluster =
-            Cluster { brokers: Vec::new(), zookeeper, quorum, settings: self, scratch };
+        let (count, controllers) = (self.broker_count, self.controller_count as i32);
+        let ids =
+            if controllers == 0 { 1..2 } else { FIRST_CONTROLLER..FIRST_CONTROLLER + controllers };
+        let quorum: Vec<_> = ids.map(|id| (id, Port::reserve())).collect();
+        let zookeeper =
+            (self.release == Release::V2_8).then(|| start_zookeeper(&scratch, &quorum[0].1));
+        let mut cluster = Cluster {
+            brokers: Vec::new(),
+            controllers: Vec::new(),
+            zookeeper,
+            quorum,
+            settings: self,
+            scratch,
+        };
+        for id in FIRST_CONTROLLER..FIRST_CONTROLLER + controllers {
+            let mut controller = cluster.install(id);
+            controller.spawn();
+            cluster.controllers.push(controller);
+        }
         cluster.add_brokers(count);
         cluster
     }
@@ -111,12 +134,13 @@ fn start_zookeeper(scratch: &Scratch, port: &Port) -> Process {
     process
 }
 
-/// A running cluster. Brokers are numbered from 1, and on KRaft broker 1 is also the controller.
+/// A running cluster. Brokers are numbered from 1, and on KRaft broker 1 is the controller by default.
 pub struct Cluster {
     brokers: Vec<Broker>,
     zookeeper: Option<Process>,
-    /// Where the controller or ZooKeeper listens.
-    quorum: Port,
+    controllers: Vec<Broker>,
+    /// Where each controller, or ZooKeeper, listens.
+    quorum: Vec<(i32, Port)>,
     settings: ClusterBuilder,
     // Last, so that the logs are still there when the processes are dropped.
     scratch: Scratch,
@@ -128,6 +152,7 @@ impl Cluster {
         let builder = ClusterBuilder {
             release,
             broker_count: 1,
+            controller_count: 0,
             properties: Vec::new(),
             broker_properties: Vec::new(),
             listeners: Vec::new(),
@@ -170,9 +195,36 @@ impl Cluster {
         &self.brokers[id as usize - 1]
     }
 
-    /// The broker with this ID, to stop or start it.
+    /// The broker or controller with this ID, to stop or start it.
     pub fn broker_mut(&mut self, id: i32) -> &mut Broker {
-        &mut self.brokers[id as usize - 1]
+        let mut all = self.brokers.iter_mut().chain(&mut self.controllers);
+        all.find(|broker| broker.id == id).expect("the cluster has that ID")
+    }
+
+    /// The addresses of the controllers, with commas between them.
+    pub fn controller_addresses(&self) -> String {
+        self.quorum.iter().map(|(_, port)| port.address()).collect::<Vec<_>>().join(",")
+    }
+
+    /// The names of its listeners for clients and brokers.
+    pub fn listener_names(&self) -> impl Iterator<Item = &str> {
+        ["PLAINTEXT"]
+            .into_iter()
+            .chain(self.settings.listeners.iter().map(|(name, _)| name.as_str()))
+    }
+
+    /// Starts the brokers and controllers that are down, all at once.
+    pub fn start_all(&mut self) {
+        let all = self.controllers.iter_mut().chain(&mut self.brokers);
+        let mut down: Vec<_> = all.filter(|broker| broker.process.is_none()).collect();
+        down.iter_mut().for_each(|broker| broker.spawn());
+        down.into_iter().for_each(Broker::wait_until_started);
+    }
+
+    /// Gives a broker that is down an empty disk.
+    pub fn replace_disk(&self, id: i32) {
+        fs::remove_dir_all(self.broker(id).data_dir()).expect("remove a broker's data");
+        self.format(self.broker(id));
     }
 
     /// Starts one more broker and returns its ID.
@@ -219,19 +271,20 @@ impl Cluster {
         properties.extend(own.map(|(_, key, value)| (key.as_str(), value.clone())));
         write_properties(&broker.config_path(), &properties);
         if self.zookeeper.is_none() {
-            run(broker
-                .release
-                .java(&LIGHT_JVM, "warn")
-                .args(["kafka.tools.StorageTool", "format", "--cluster-id", &self.id(), "--config"])
-                .arg(broker.config_path()))
-            .success();
+            self.format(&broker);
         }
         broker
     }
 
+    fn format(&self, broker: &Broker) {
+        let arguments =
+            ["kafka.tools.StorageTool", "format", "--cluster-id", &self.id(), "--config"];
+        run(broker.release.java(&LIGHT_JVM, "warn").args(arguments).arg(broker.config_path()))
+            .success();
+    }
+
     /// The properties that make a broker itself and a member of this cluster.
     fn identity(&self, broker: &Broker) -> Vec<(&'static str, String)> {
-        let quorum = self.quorum.address();
         let mut listeners = format!("PLAINTEXT://{}", broker.address());
         let mut protocols = "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT".to_owned();
         for (name, protocol) in &self.settings.listeners {
@@ -245,16 +298,26 @@ impl Cluster {
             ("advertised.listeners", listeners.clone()),
         ];
         if self.zookeeper.is_some() {
-            properties.push(("zookeeper.connect", quorum.to_owned()));
+            properties.push(("zookeeper.connect", self.controller_addresses()));
         } else {
             let mut roles = "broker".to_owned();
-            if broker.id == 1 {
-                roles += ",controller";
-                listeners += &format!(",CONTROLLER://{quorum}");
+            match self.quorum.iter().find(|(id, _)| *id == broker.id) {
+                Some((FIRST_CONTROLLER.., port)) => {
+                    (roles, listeners) =
+                        ("controller".into(), format!("CONTROLLER://{}", port.address()));
+                    properties.retain(|(key, _)| *key != "advertised.listeners");
+                }
+                Some((_, port)) => {
+                    roles += ",controller";
+                    listeners += &format!(",CONTROLLER://{}", port.address());
+                }
+                None => {}
             }
+            let voters: Vec<_> =
+                self.quorum.iter().map(|(id, port)| format!("{id}@{}", port.address())).collect();
             properties.push(("process.roles", roles));
             properties.push(("controller.listener.names", "CONTROLLER".to_owned()));
-            properties.push(("controller.quorum.voters", format!("1@{quorum}")));
+            properties.push(("controller.quorum.voters", voters.join(",")));
         }
         properties.push(("listeners", listeners));
         properties
@@ -262,7 +325,7 @@ impl Cluster {
 
     /// A KRaft cluster ID, 16 bytes in Base64, which the reserved port makes unique.
     fn id(&self) -> String {
-        format!("kmirror-harness-{:05}A", split_address(self.quorum.address()).1)
+        format!("kmirror-harness-{:05}A", split_address(self.quorum[0].1.address()).1)
     }
 }
 
@@ -345,6 +408,16 @@ impl Broker {
     /// Ends it with SIGKILL.
     pub fn kill(&mut self) {
         self.end(Signal::KILL);
+    }
+
+    /// Sends a signal that it survives, such as SIGSTOP.
+    pub fn signal(&self, signal: Signal) {
+        self.process.as_ref().expect("the broker is running").signal(signal);
+    }
+
+    /// What it has logged since its last start.
+    pub fn log(&self) -> String {
+        self.process.as_ref().expect("the broker is running").log()
     }
 
     fn end(&mut self, signal: Signal) {

@@ -26,13 +26,15 @@ pub fn wait_for_copy(source: &Client, node: &Node, topic: &str) {
 /// Waits for the copy of `topic`, then compares what consumers see of every partition.
 #[track_caller]
 pub fn assert_mirrored(source: &Client, node: &Node, topic: &str) {
-    compare_copy(source, node, topic, |_| {});
+    wait_for_copy(source, node, topic);
+    compare_topic([source, &node.client()], topic, |_| {});
 }
 
 /// Like [`assert_mirrored`] without the leader epochs, which every cut and failover raises.
 #[track_caller]
 pub fn assert_same_records(source: &Client, node: &Node, topic: &str) {
-    compare_copy(source, node, topic, |record| record.leader_epoch = None);
+    wait_for_copy(source, node, topic);
+    assert_same_topic(source, &node.client(), topic);
 }
 
 /// Like [`assert_same_records`], and compares the batches on disk too. Either node may have written
@@ -56,13 +58,17 @@ pub fn assert_same_logs(source: &Node, copy: &Node, topic: &str) {
     }
 }
 
+/// Asserts that a Java consumer sees the same in all of `topic` right now, but for the leader epochs.
 #[track_caller]
-fn compare_copy(source: &Client, node: &Node, topic: &str, blur: fn(&mut Record)) {
-    wait_for_copy(source, node, topic);
-    let copy = node.client();
+pub fn assert_same_topic(source: &Client, copy: &Client, topic: &str) {
+    compare_topic([source, copy], topic, |record| record.leader_epoch = None);
+}
+
+#[track_caller]
+fn compare_topic([source, copy]: [&Client; 2], topic: &str, blur: fn(&mut Record)) {
     for partition in 0..source.placements(topic).len() as i32 {
         for isolation in Isolation::BOTH {
-            compare_views([source, &copy], topic, partition, isolation, blur);
+            compare_views([source, copy], topic, partition, isolation, blur);
         }
     }
 }
@@ -99,9 +105,24 @@ fn compare_views(
 /// their CRCs and their producer IDs, which must be mapped.
 #[track_caller]
 pub fn assert_same_batches(source_dir: &Path, copy_dir: &Path, log_start: i64) {
-    let [mut expected, copy] = [source_dir, copy_dir].map(|directory| {
+    compare_batches([source_dir, copy_dir], |batch| batch.last_offset >= log_start);
+}
+
+/// Like [`assert_same_batches`], for a stock replica. It has its cluster's leader epochs, and its cleaner
+/// can drop a batch without records at any time.
+#[track_caller]
+pub fn assert_same_replica(source_dir: &Path, replica_dir: &Path, log_start: i64) {
+    compare_batches([source_dir, replica_dir], |batch| {
+        batch.leader_epoch = 0;
+        batch.last_offset >= log_start && batch.record_count > 0
+    });
+}
+
+#[track_caller]
+fn compare_batches(directories @ [_, copy_dir]: [&Path; 2], keep: impl Fn(&mut Batch) -> bool) {
+    let [mut expected, copy] = directories.map(|directory| {
         let mut batches = read_batches(directory);
-        batches.retain(|batch| batch.last_offset >= log_start);
+        batches.retain_mut(&keep);
         batches
     });
     let tag = transaction_tag(&expected, &copy);

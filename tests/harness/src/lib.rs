@@ -43,8 +43,8 @@ pub use authority::Authority;
 pub use client::{Client, Isolation, ListedOffset, OffsetSpec, Placement, Record, View};
 pub use cluster::{Broker, Cluster, ClusterBuilder, SharedCluster};
 pub use compare::{
-    assert_mirrored, assert_same_batches, assert_same_logs, assert_same_records, assert_same_view,
-    wait_for_copy,
+    assert_mirrored, assert_same_batches, assert_same_logs, assert_same_records,
+    assert_same_replica, assert_same_topic, assert_same_view, wait_for_copy,
 };
 pub use exported::ExportedKafka;
 pub use group::{Commit, Member, MemberState};

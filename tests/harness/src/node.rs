@@ -7,7 +7,7 @@ use std::{env, fs};
 use rustix::process::Signal;
 
 use crate::process::{Process, run_briefly, write_properties};
-use crate::{Client, Outcome, Port, Scratch, wait_until};
+use crate::{Client, Cluster, Outcome, Port, Scratch, wait_until};
 
 /// The settings of a [`Node`].
 pub struct NodeBuilder {
@@ -16,6 +16,8 @@ pub struct NodeBuilder {
     listen: Option<String>,
     /// Each has a comma before it.
     listeners: String,
+    /// The address of the cluster that it joins, and its own port for each listener of that.
+    joined: Option<(String, Vec<(String, Port)>)>,
     launcher: Vec<String>,
     arguments: Vec<String>,
     source_arguments: Vec<String>,
@@ -46,6 +48,18 @@ impl NodeBuilder {
     pub fn listener(mut self, entry: &str) -> Self {
         self.listeners += &format!(",{entry}");
         self
+    }
+
+    /// Has it join `cluster` as the broker `id`, on all of that cluster's listeners.
+    pub fn join(mut self, cluster: &Cluster, id: i32) -> Self {
+        let ports: Vec<_> =
+            cluster.listener_names().map(|name| (name.to_owned(), Port::reserve())).collect();
+        let listeners: Vec<_> =
+            ports.iter().map(|(name, port)| format!("{name}://{}", port.address())).collect();
+        self.joined = Some((cluster.address().to_owned(), ports));
+        self.set("node.id", &id.to_string())
+            .set("controller.quorum.bootstrap.servers", &cluster.controller_addresses())
+            .set("listeners", &listeners.join(","))
     }
 
     /// Sets a node key.
@@ -114,6 +128,7 @@ impl Node {
             base_dir: env::temp_dir(),
             listen: None,
             listeners: String::new(),
+            joined: None,
             launcher: Vec::new(),
             arguments: Vec::new(),
             source_arguments: Vec::new(),
@@ -126,9 +141,22 @@ impl Node {
         &self.address
     }
 
-    /// A new stock client of this node.
+    /// A new stock client of this node, or of the cluster that it has joined.
     pub fn client(&self) -> Client {
-        Client::connect(self.address())
+        Client::connect(
+            self.settings.joined.as_ref().map_or(self.address(), |(cluster, _)| cluster),
+        )
+    }
+
+    /// The address at which a joined node has one of its cluster's listeners.
+    pub fn listener(&self, name: &str) -> &str {
+        let mut ports = self.settings.joined.iter().flat_map(|(_, ports)| ports);
+        ports.find(|(known, _)| known == name).expect("the cluster has that listener").1.address()
+    }
+
+    /// Sends a signal that it survives, such as SIGSTOP.
+    pub fn signal(&self, signal: Signal) {
+        self.process.as_ref().expect("the node is running").signal(signal);
     }
 
     /// The ID of its process.
@@ -240,6 +268,21 @@ impl Node {
         }
         self.wait_for_crash();
         true
+    }
+
+    /// Runs a command line, and does `act` while the node stands still at that command's step number
+    /// `step`. Returns whether it got that far. The command may fail.
+    pub fn hold_during(&self, line: &str, step: usize, act: impl FnOnce()) -> bool {
+        let countdown = self.scratch.path().join(CRASH_FILE);
+        fs::write(&countdown, format!("{step} hold")).expect("write the countdown");
+        std::thread::scope(|scope| {
+            let command = scope.spawn(|| self.ask(line));
+            let is_held = || fs::read_to_string(&countdown).is_ok_and(|text| text == "held");
+            wait_until("the step, or the command's end", || is_held() || command.is_finished());
+            let was_held = is_held().then(act).is_some();
+            fs::remove_file(&countdown).expect("end the countdown");
+            was_held
+        })
     }
 
     /// Has the node abort at step number `step` of whatever it does next.

@@ -56,8 +56,12 @@ impl Process {
     /// Sends `signal` and waits for the end.
     pub(crate) fn stop(&mut self, signal: Signal) -> ExitStatus {
         assert!(self.is_running(), "the writer of {} had already ended", self.log_path.display());
-        kill_process(Pid::from_child(&self.child), signal).expect("signal a child");
+        self.signal(signal);
         wait_for_exit(&mut self.child)
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).expect("signal a child");
     }
 
     pub(crate) fn print_log_tail(&self) {

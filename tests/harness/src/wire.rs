@@ -57,6 +57,12 @@ impl Wire {
         self.stream.write_all(&framed(&frame)).expect("send a request");
     }
 
+    /// Whether the peer hangs up in place of an answer.
+    pub fn is_closed(&mut self) -> bool {
+        read_frame(&mut self.stream)
+            .is_err_and(|error| error.kind() != std::io::ErrorKind::WouldBlock)
+    }
+
     /// Waits for the answer to the request that was sent last.
     pub fn receive<R: Request>(&mut self, version: i16) -> R::Response {
         let mut frame = Bytes::from(read_frame(&mut self.stream).expect("receive a response"));

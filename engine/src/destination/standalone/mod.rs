@@ -18,13 +18,13 @@ use table::Table;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::{Catalog, Commit, Destination, Held, OffsetKey, Topic, TopicSpec};
+use super::{Catalog, Commit, Destination, Held, OffsetKey, Topic, TopicSpec, Wish};
 use crate::acl::{Acls, Claim};
 use crate::config::TopicConfig;
-use crate::id::{Id, TopicPartition};
-use crate::log::{self, DataDirectory, Log, LogError, Thoroughness};
+use crate::id::{Id, TopicPartition, is_internal};
+use crate::log::{self, DataDirectory, Log, LogError, Loss, Outline, Thoroughness};
 use crate::protocol::OFFSETS_TOPIC;
-use crate::state::{Change, STATE_TOPIC, State};
+use crate::state::{Change, CutOrder, STATE_TOPIC, State};
 
 const STATE_TOPIC_ID: Id = Id(Uuid::from_bytes(*b"kmirror: mirrors"));
 /// One write to the disk covers this many producer IDs.
@@ -84,6 +84,14 @@ impl Standalone {
         }
         standalone.open_topics(registered.topics);
         Ok((standalone, state))
+    }
+
+    /// It waits for the disk.
+    pub fn has_run_in(directory: &DataDirectory) -> bool {
+        directory
+            .path()
+            .join(TopicPartition { topic: STATE_TOPIC.into(), partition: 0 }.to_string())
+            .exists()
     }
 
     /// Follows the catalog from any thread.
@@ -174,6 +182,10 @@ impl Standalone {
     }
 }
 
+fn log_of(catalog: &Catalog, partition: &TopicPartition) -> Result<Arc<Log>, LogError> {
+    catalog.partition(partition).cloned().unwrap_or(Err(LogError::Elsewhere))
+}
+
 impl Destination for Standalone {
     fn catalog(&self) -> Arc<Catalog> {
         Arc::clone(&self.catalog.borrow())
@@ -190,6 +202,52 @@ impl Destination for Standalone {
     async fn sync_state(&self) -> Result<(), LogError> {
         let table = self.state.clone();
         self.pool.run(move || table.flush()).await
+    }
+
+    async fn hold_copies(&self, wishes: Vec<Wish>) -> Result<(), LogError> {
+        let catalog = self.catalog();
+        let wished: HashSet<_> = wishes.iter().map(|wish| Arc::clone(&wish.spec.name)).collect();
+        let mirrored = wishes.into_iter().map(|Wish { spec, failed_over, .. }| {
+            match catalog.topic(&spec.name).filter(|_| failed_over) {
+                Some(own) => TopicSpec { config: own.config.overrides.clone(), ..spec },
+                None => spec,
+            }
+        });
+        let others = catalog
+            .topics()
+            .filter(|topic| !is_internal(&topic.name) && !wished.contains(&topic.name));
+        let others = others.map(|topic| TopicSpec { mirror_name: None, ..topic.spec() });
+        self.ensure_topics(mirrored.chain(others).collect()).await
+    }
+
+    async fn outlines(
+        &self,
+        partitions: &[TopicPartition],
+    ) -> Result<HashMap<TopicPartition, Outline>, LogError> {
+        let catalog = self.catalog();
+        let outline = |partition: &TopicPartition| {
+            Some((partition.clone(), catalog.log(partition).ok()?.outline()))
+        };
+        Ok(partitions.iter().filter_map(outline).collect())
+    }
+
+    async fn measure_cuts(
+        &self,
+        cuts: Vec<(TopicPartition, Option<i64>)>,
+        budget: usize,
+    ) -> Result<Vec<Option<Loss>>, LogError> {
+        let catalog = self.catalog();
+        let measure =
+            move |(partition, end)| log_of(&catalog, &partition)?.measure_cut(end, budget);
+        self.pool.map(cuts, measure).await.into_iter().collect()
+    }
+
+    async fn cut(&self, orders: Vec<(TopicPartition, CutOrder)>) -> Vec<Result<(), LogError>> {
+        let catalog = self.catalog();
+        let cut = move |(partition, order): (_, CutOrder)| {
+            log_of(&catalog, &partition)?.blocking_writer().cut(order.end)
+        };
+        self.pool.map(orders, cut).await
     }
 
     async fn ensure_topics(&self, mut specs: Vec<TopicSpec>) -> Result<(), LogError> {
@@ -267,8 +325,12 @@ impl Destination for Standalone {
         self.pool.run(move || acls.change(changes)).await
     }
 
-    async fn wait_for_replicas(&self, logs: Vec<Arc<Log>>) {
-        self.pool.run(move || log::sync(&logs, Thoroughness::Routine)).await;
+    async fn wait_for_replicas(&self, logs: Vec<Arc<Log>>) -> Vec<Result<(), String>> {
+        let sync = move || {
+            log::sync(&logs, Thoroughness::Routine);
+            logs.iter().map(|log| log.sync_error().map_or(Ok(()), Err)).collect()
+        };
+        self.pool.run(sync).await
     }
 
     async fn open_for_writes(&self, logs: Vec<Arc<Log>>) -> Vec<Result<(), LogError>> {
@@ -280,8 +342,9 @@ impl Destination for Standalone {
         self.pool.run(open).await
     }
 
-    async fn close_for_writes(&self, logs: Vec<Arc<Log>>) {
-        for log in logs {
+    async fn close_for_writes(&self, partitions: &[TopicPartition]) {
+        let catalog = self.catalog();
+        for log in partitions.iter().filter_map(|partition| catalog.log(partition).ok()) {
             log.writer().await.close_for_writes();
         }
     }

@@ -43,6 +43,7 @@ impl Committed {
         Held {
             commit: self.of(&key.group).and_then(|offsets| offsets.get(&key.partition)).cloned(),
             live: self.live.contains(&key.group),
+            ..Held::default()
         }
     }
 

@@ -30,6 +30,28 @@ calls! {
     12_797 PauseMirror -> Outcome;
     12_798 RecoverMirror -> Outcome;
     12_799 LastMirroredOffsets -> Vec<TopicLineage>;
+    12_800 ReportShare -> Vec<Share>;
+    12_801 Forward -> String;
+}
+
+/// Asks another node of the same cluster about the partitions that it copies.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ReportShare {}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Share {
+    pub(crate) row: Description,
+    /// Where the copy starts, once that is known.
+    pub(crate) start: Option<i64>,
+    pub(crate) was_complete: bool,
+}
+
+/// Hands a call to the node that takes the cluster's commands. The answer is that call's.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Forward {
+    pub(crate) key: i16,
+    pub(crate) body: String,
 }
 
 /// Reports on every mirrored partition.

@@ -100,6 +100,7 @@ pub fn plan(source: &SourceCommit, held: &Held, log: Option<Bounds>) -> Step {
     let Some(log) = log.filter(|_| !held.live) else { return Step { write: None, again: true } };
     let commit = Commit::mirrored(source.offset.clamp(log.start, log.end), source.metadata.clone());
     let is_news = match &held.commit {
+        Some(known) if held.expires && known.offset == commit.offset => true,
         Some(known) if known.mirrored => *known != commit,
         Some(known) => known.offset < commit.offset,
         None => true,
@@ -125,7 +126,7 @@ mod tests {
         });
         let step = plan(
             &source(offset),
-            &Held { commit, live },
+            &Held { commit, live, ..Held::default() },
             Some(Bounds { start: 10, end: 50, ..Bounds::default() }),
         );
         (step.write.map(|commit| commit.offset), step.again)

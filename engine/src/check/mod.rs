@@ -1,8 +1,11 @@
 //! Tries what a mirror needs from its source, without a node: each broker, and each right.
 
+mod joined;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+pub use joined::check_joining;
 use kafka_protocol::ResponseError::{self, *};
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -17,7 +20,7 @@ use serde::Serialize;
 use crate::acl::Filter;
 use crate::client::{ClientError, ClientSettings, Cluster, ClusterView, Connection, Credentials};
 use crate::clock;
-use crate::config::{Address, MirrorConfig, Pattern, Properties};
+use crate::config::{Address, ClientSecurity, MirrorConfig, Pattern, Properties};
 use crate::protocol::{FETCH_TOPIC_IDS, RESOURCE_TOPIC, string};
 use crate::security::certificate;
 use crate::state::commands::some_of;
@@ -99,7 +102,7 @@ impl Steps {
             let subject = id.map_or("bootstrap".into(), |id| format!("broker {id}"));
             let opened = async { cluster.connect(address).await?.checked(cluster_id).await };
             let Some(mut connection) = self.passed(&subject, opened.await) else { continue };
-            self.connected(&subject, address, config, &mut connection);
+            self.connected(&subject, address, &config.security, &mut connection);
             connections.extend(id.map(|_| connection));
         }
         if !connections.is_empty() {
@@ -113,12 +116,12 @@ impl Steps {
         &mut self,
         subject: &str,
         address: &Address,
-        config: &MirrorConfig,
+        security: &ClientSecurity,
         connection: &mut Connection,
     ) {
         let mut layers = vec!["DNS", "TCP"];
-        layers.extend(config.security.tls.as_ref().map(|_| "TLS"));
-        layers.extend(config.security.sasl.as_ref().map(|(mechanism, _)| mechanism.name()));
+        layers.extend(security.tls.as_ref().map(|_| "TLS"));
+        layers.extend(security.sasl.as_ref().map(|(mechanism, _)| mechanism.name()));
         self.add(Verdict::Ok, subject, format!("{address}: {}", layers.join(", ")));
         let expiry =
             connection.stream().peer_certificate().and_then(|der| certificate::expiry(der));
