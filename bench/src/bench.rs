@@ -32,7 +32,8 @@ pub struct Bench {
 impl Bench {
     pub fn new(options: Common) -> Result<Self> {
         let dir = prepare(&options.dir)?;
-        let wanted = options.peers.contains(&PeerKind::Kmirror);
+        let wanted =
+            [PeerKind::Kmirror, PeerKind::Joined].iter().any(|it| options.peers.contains(it));
         let mirrors = if wanted { Mirror::all(&options, &dir)? } else { Vec::new() };
         let report = Report::new(&dir, &options)?;
         Ok(Self { clients: Clients::compile(&dir)?, report: report.into(), mirrors, dir, options })

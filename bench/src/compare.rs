@@ -13,7 +13,8 @@ use crate::kafka::{Kafka, Route};
 use crate::link::Link;
 use crate::options::{Comparison, Measurement, Workloads};
 use crate::own;
-use crate::peers::{FOLLOWER, MIRROR_MAKER, PeerKind, line_up};
+use crate::peers::PeerKind::{Follower, Joined, Kmirror, Mm2};
+use crate::peers::{FOLLOWER, MIRROR_MAKER, line_up};
 use crate::workload::Shape;
 
 pub fn run(bench: &Bench, options: &Comparison) -> Result<()> {
@@ -38,7 +39,7 @@ pub fn run(bench: &Bench, options: &Comparison) -> Result<()> {
     if options.measure.contains(&Measurement::Delay) && !options.replay {
         let mut kafka = Kafka::start(&bench.dir, route, &[])?;
         // A follower is no place to read from: the leader would wait for it too.
-        let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, &[PeerKind::Follower])?;
+        let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, &[Mm2, Kmirror])?;
         let table = delay.race(kafka, &peers)?;
         bench.publish(table.times(P50, SOURCE_ITSELF, None).times(P99, MIRROR_MAKER, None))?;
     }
@@ -47,9 +48,9 @@ pub fn run(bench: &Bench, options: &Comparison) -> Result<()> {
 
 fn compare_copies(bench: &Bench, options: &Comparison, route: Route) -> Result<()> {
     let mut kafka = Kafka::start(&bench.dir, route, &[])?;
-    let absent: &[_] = if options.replay { &[PeerKind::Follower, PeerKind::Mm2] } else { &[] };
+    let places: &[_] = if options.replay { &[Kmirror] } else { &[Follower, Mm2, Kmirror, Joined] };
     let load = if options.replay { Backlog::replay } else { Backlog::load };
-    let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, absent)?;
+    let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, places)?;
     for shape in options.workloads.shapes() {
         let backlog = load(bench, kafka, shape)?;
         let mut table = backlog.race(bench, &peers)?;

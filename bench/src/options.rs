@@ -46,7 +46,7 @@ pub struct Common {
     pub warm_ups: u32,
     /// Who takes part, where a measurement has a place for them
     #[arg(long, global = true, value_enum, value_delimiter = ',')]
-    #[arg(default_values = ["follower", "mm2", "kmirror"])]
+    #[arg(default_values = ["follower", "mm2", "kmirror", "joined"])]
     pub peers: Vec<PeerKind>,
     /// I/O back end of kmirror; may be repeated
     #[arg(long, global = true, value_enum, default_value = "io_uring")]

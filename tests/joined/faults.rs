@@ -112,9 +112,8 @@ fn a_frozen_follower_holds_the_source_back_then_leaves_the_isr_and_never_leads()
     let (kafka, topic) = (Site::take(), "joined-frozen");
     let (_source, origin, mut node) =
         copied(&kafka, topic, guest(&kafka, NODE).set("replica.lag.time.max.ms", "2000"));
-    let copy = kafka.client();
-    // It is the one that would lead partition 0 after a failover, unless that is the one that the clients need.
-    let frozen = copy.placements(topic).iter().map(|one| one.replicas[1]).max().unwrap();
+    // It would lead a partition after a failover.
+    let frozen = kafka.client().placements(topic).iter().map(|one| one.replicas[1]).max().unwrap();
     let other = STOCK.into_iter().rfind(|&id| id != frozen).unwrap();
     let ends = || node.describe().iter().map(|row| row.destination_offset).collect::<Vec<_>>();
 
@@ -125,6 +124,10 @@ fn a_frozen_follower_holds_the_source_back_then_leaves_the_isr_and_never_leads()
     assert_eq!(ends(), before, "only what enough replicas have counts as copied");
     assert!(tail_bytes(&node) < 40 << 20);
     kafka.broker(other).signal(Signal::CONT);
+    // A client that knows the frozen broker may ask it, and wait for good.
+    let awake = kafka.broker(other).address();
+    wait_until("the frozen broker to be fenced", || !brokers_at(awake, false).contains(&frozen));
+    let copy = Client::connect(awake);
     wait_for_placements(&copy, topic, |one| one.isr.contains(&other) && !one.isr.contains(&frozen));
     kmirror_harness::wait_for_copy(&origin, &node, topic);
 

@@ -97,15 +97,14 @@ fn sorted(mut ids: Vec<i32>) -> Vec<i32> {
 
 /// Those that are down included.
 fn registered_brokers(kafka: &Cluster) -> Vec<i32> {
-    let request = DescribeClusterRequest::default().with_include_fenced_brokers(true);
-    sorted(
-        Wire::connect(kafka.address())
-            .call(2, &request)
-            .brokers
-            .iter()
-            .map(|broker| broker.broker_id.0)
-            .collect(),
-    )
+    brokers_at(kafka.address(), true)
+}
+
+/// The brokers that the one at `address` knows.
+fn brokers_at(address: &str, with_fenced: bool) -> Vec<i32> {
+    let request = DescribeClusterRequest::default().with_include_fenced_brokers(with_fenced);
+    let brokers = Wire::connect(address).call(2, &request).brokers;
+    sorted(brokers.iter().map(|broker| broker.broker_id.0).collect())
 }
 
 /// A node for `kafka` that has no mirror yet.

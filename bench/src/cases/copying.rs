@@ -11,9 +11,10 @@ use crate::bench::{Bench, contender, prepare};
 use crate::figure::{CPU, SPEED};
 use crate::kafka::{Kafka, Route};
 use crate::link::Link;
-use crate::peers::{FOLLOWER, MIRROR_MAKER, PeerKind, line_up};
+use crate::peers::PeerKind::{Follower, Joined, Kmirror, Mm2};
+use crate::peers::{FOLLOWER, MIRROR_MAKER, line_up};
 use crate::report::Table;
-use crate::report::Target::AtLeast;
+use crate::report::Target::{AtLeast, AtMost};
 use crate::workload::{Shape, Workload, plain};
 
 const LINK: Link = Link { round_trip: Duration::from_millis(50), window_bytes: 4 << 20 };
@@ -21,12 +22,25 @@ const OVER_LINK: Route = Route { tls: false, link: Some(LINK) };
 
 pub fn backlog(bench: &Bench) -> Result<()> {
     let mut kafka = Kafka::plain(&bench.dir)?;
-    let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, &[])?;
+    let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, &[Follower, Mm2, Kmirror])?;
     for &workload in Workload::value_variants() {
         let backlog = Backlog::load(bench, kafka, workload.shape())?;
         let times = if workload == Workload::Plain { 15.0 } else { 60.0 };
         let table = backlog.race(bench, &peers)?.times_less(CPU, FOLLOWER, Some(3.0));
         bench.publish(table.times_less(CPU, MIRROR_MAKER, Some(times)))?;
+        kafka.delete(&backlog.topic.name);
+    }
+    Ok(())
+}
+
+pub fn joined(bench: &Bench) -> Result<()> {
+    let mut kafka = Kafka::plain(&bench.dir)?;
+    let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, &[Follower, Mm2, Joined])?;
+    for (workload, times) in [(Workload::Plain, 2.0), (Workload::Lz4, 8.0)] {
+        let backlog = Backlog::load(bench, kafka, workload.shape())?;
+        let table = backlog.race(bench, &peers)?.times(SPEED, MIRROR_MAKER, Some(AtLeast(times)));
+        let table = table.times_less(CPU, MIRROR_MAKER, None);
+        bench.publish(table.times(CPU, FOLLOWER, Some(AtMost(1.4))))?;
         kafka.delete(&backlog.topic.name);
     }
     Ok(())
@@ -50,7 +64,7 @@ pub fn hot_partition(bench: &Bench) -> Result<()> {
     let shape =
         Shape { name: "hot", partitions: 1, idle_partitions: 1000, records: 1_000_000, ..plain() };
     let mut kafka = Kafka::start(&bench.dir, OVER_LINK, &[])?;
-    let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, &[PeerKind::Mm2])?;
+    let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, &[Follower, Kmirror])?;
     let backlog = Backlog::load(bench, kafka, shape)?;
     let mut contenders = vec![contender(LIMIT, || Ok(vec![(SPEED, LINK.mib_per_second_max())]))];
     contenders.extend(peers.iter().map(|peer| backlog.contender(&**peer)));
@@ -69,8 +83,7 @@ pub fn tmpfs(bench: &Bench) -> Result<()> {
     // A broker would take much of the CPU that the second shard needs.
     let kafka = Kafka::plain(&dir)?;
     let backlog = Backlog::replay(bench, &kafka, plain())?;
-    for mut mirror in bench.mirrors.iter().cloned() {
-        mirror.dir.clone_from(&dir);
+    for mirror in bench.mirrors.iter().map(|mirror| mirror.under(&dir)) {
         let one = mirror.with("1 shard", "mirror.shards", "1");
         let two = mirror.with("2 shards", "mirror.shards", "2");
         let contenders = [backlog.contender(&one), backlog.contender(&two)];
@@ -83,6 +96,6 @@ pub fn tmpfs(bench: &Bench) -> Result<()> {
 
 fn beside_follower(bench: &Bench, dir: &Path, route: Route, shape: Shape) -> Result<Table> {
     let mut kafka = Kafka::start(dir, route, &[])?;
-    let (kafka, peers) = line_up(bench, &mut kafka, dir, &[PeerKind::Mm2])?;
+    let (kafka, peers) = line_up(bench, &mut kafka, dir, &[Follower, Kmirror])?;
     Backlog::load(bench, kafka, shape)?.race(bench, &peers)
 }

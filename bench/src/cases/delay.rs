@@ -9,13 +9,14 @@ use crate::bench::Bench;
 use crate::delay::{Delay, SOURCE_ITSELF};
 use crate::figure::{P50, P99};
 use crate::kafka::Kafka;
-use crate::peers::{MIRROR_MAKER, PeerKind, line_up};
+use crate::peers::PeerKind::{Kmirror, Mm2};
+use crate::peers::{MIRROR_MAKER, line_up};
 use crate::report::Target::AtMost;
 use crate::workload::{Shape, plain};
 
 pub fn run(bench: &Bench, beside_catch_up: bool) -> Result<()> {
     let mut kafka = Kafka::plain(&bench.dir)?;
-    let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, &[PeerKind::Follower])?;
+    let (kafka, peers) = line_up(bench, &mut kafka, &bench.dir, &[Mm2, Kmirror])?;
     let backlog = beside_catch_up.then(|| Backlog::load(bench, kafka, plain())).transpose()?;
     for records_per_second in [500, 50_000] {
         let (length, backlog) = (Duration::from_secs(20), backlog.as_ref());

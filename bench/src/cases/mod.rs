@@ -20,6 +20,8 @@ const STOCK_BROKER: &str = "stock broker";
 pub enum Case {
     /// CPU per GiB on the three workloads, beside a follower and MirrorMaker 2
     Backlog,
+    /// A joined node and its broker, beside MirrorMaker 2 and a follower
+    Joined,
     /// Synced throughput, beside the disk's sequential write rate
     Disk,
     /// Throughput in memory, beside a follower; two shards beside one
@@ -50,6 +52,7 @@ impl Case {
     pub fn run(self, bench: &Bench) -> Result<()> {
         match self {
             Self::Backlog => copying::backlog(bench),
+            Self::Joined => copying::joined(bench),
             Self::Disk => disk::run(bench),
             Self::Tmpfs => copying::tmpfs(bench),
             Self::SmallBatches => copying::small_batches(bench),

@@ -51,6 +51,11 @@ impl Mirror {
         mirror
     }
 
+    /// The same with its files under `dir`.
+    pub fn under(&self, dir: &Path) -> Self {
+        Self { dir: dir.to_owned(), ..self.clone() }
+    }
+
     /// A node with an empty directory and no source.
     pub fn node(&self) -> NodeBuilder {
         let node = Node::builder(&self.binary).base_dir(&self.dir);

@@ -2,6 +2,7 @@
 //! [`line_up`]; backlogs and delays then include it.
 
 mod follower;
+mod joined;
 mod mirror;
 mod mirror_maker;
 
@@ -11,6 +12,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use self::follower::Follower;
+use self::joined::Joined;
 pub use self::mirror::{Backend, Mirror};
 use self::mirror_maker::MirrorMaker;
 use crate::bench::Bench;
@@ -28,6 +30,8 @@ pub enum PeerKind {
     Mm2,
     /// A standalone node
     Kmirror,
+    /// A joined node, and the stock broker that follows it
+    Joined,
 }
 
 /// What a peer should be tuned for.
@@ -86,28 +90,29 @@ pub trait Copier {
     }
 }
 
-/// Readies the peers that `--peers` names and `absent` does not, with their files under `dir`.
+/// Readies the peers that both `--peers` and `places` name, with their files under `dir`.
 ///
 /// A follower becomes part of `kafka`, which is therefore handed back.
 pub fn line_up<'a>(
     bench: &Bench,
     kafka: &'a mut Kafka,
     dir: &Path,
-    absent: &[PeerKind],
+    places: &[PeerKind],
 ) -> Result<(&'a Kafka, Vec<Box<dyn Peer + 'a>>)> {
-    let takes_part = |kind: &PeerKind| bench.options.peers.contains(kind) && !absent.contains(kind);
+    let takes_part = |kind: &PeerKind| bench.options.peers.contains(kind) && places.contains(kind);
     if takes_part(&PeerKind::Follower) {
         kafka.cluster.add_broker();
     }
     let (kafka, mut peers) = (&*kafka, Vec::<Box<dyn Peer>>::new());
+    let mirrors = || bench.mirrors.iter().map(|mirror| mirror.under(dir));
     for kind in PeerKind::value_variants().iter().filter(|kind| takes_part(kind)) {
         match kind {
             PeerKind::Follower => peers.push(Box::new(Follower { kafka })),
             PeerKind::Mm2 => peers.push(Box::new(MirrorMaker::new(dir)?)),
-            PeerKind::Kmirror => {
-                for mut mirror in bench.mirrors.iter().cloned() {
-                    mirror.dir = dir.to_owned();
-                    peers.push(Box::new(mirror));
+            PeerKind::Kmirror => mirrors().for_each(|mirror| peers.push(Box::new(mirror))),
+            PeerKind::Joined => {
+                for mirror in mirrors() {
+                    peers.push(Box::new(Joined::new(mirror)?));
                 }
             }
         }
