@@ -210,8 +210,7 @@ impl Parts {
         let offer = Offer::Joined(joined.guest(config.super_users));
         let opened =
             Opened { destination: Rc::clone(&joined), state, offer, acls: joined.subscribe_acls() };
-        let served = self.serve(opened, async |work| joined.run(work).await).await;
-        served.and(pool.run(joined.tail_remover()).await.map_err(Failure::Log))
+        self.serve(opened, async |work| joined.run(work).await).await
     }
 
     /// Runs the shards and the coordinator. `accompany` does the destination's own work around theirs.

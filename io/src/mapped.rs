@@ -109,8 +109,8 @@ impl AsRef<[u8]> for Frozen {
     }
 }
 
-/// The one writer of a file.
-#[derive(Debug)]
+/// The one writer of a file. The default has none, and fails every append.
+#[derive(Debug, Default)]
 pub struct Appender {
     path: PathBuf,
     frozen: Frozen,

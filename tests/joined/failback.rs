@@ -1,12 +1,8 @@
 //! The way home: into the stock cluster that was the source.
 
 use std::process::Command;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use kmirror_harness::{
-    Action, ExportedKafka, NewRecord, Port, Proxy, assert_same_topic, run, wait_for_copy,
-};
+use kmirror_harness::{ExportedKafka, NewRecord, Port, assert_same_topic, run, wait_for_copy};
 
 use super::*;
 use crate::checks::is_on_disk;
@@ -50,17 +46,9 @@ fn a_cluster_that_was_lost_gets_only_what_was_written_since_and_takes_over_again
     home.start_all();
     topics.into_iter().for_each(|topic| _ = wait_for_placements(&a, topic, is_healthy));
 
-    let (proxy, fetched) = (Proxy::start(&spare), Arc::new(AtomicUsize::new(0)));
-    let counter = Arc::clone(&fetched);
-    proxy.intercept(move |response| {
-        counter.fetch_add(
-            if response.is_fetch() { response.bytes.len() } else { 0 },
-            Ordering::Relaxed,
-        );
-        Action::Forward
-    });
+    let meter = Meter::before(&spare);
     let mut homeward = guest(&home, NODE).start();
-    homeward.create_mirror("back", proxy.address());
+    homeward.create_mirror("back", meter.proxy.address());
     let line = "add --mirror back --topic orders,accounts";
     homeward.ask(line).assert_failure(1, "would cut 51 records");
     let foretold = homeward.change(&format!("{line} --truncate --dry-run"));
@@ -74,10 +62,8 @@ fn a_cluster_that_was_lost_gets_only_what_was_written_since_and_takes_over_again
     homeward.change("promote --mirror back --all --quiet-period 200ms");
     homeward.stop();
 
-    assert!(
-        fetched.load(Ordering::Relaxed) < 500_000,
-        "{fetched:?} bytes of 5 MB have crossed the wire"
-    );
+    let fetched = meter.take();
+    assert!(fetched < 500_000, "{fetched} bytes of 5 MB have crossed the wire");
     topics.into_iter().for_each(|topic| assert_same_topic(&b, &a, topic));
     assert!(
         home.brokers().iter().all(|broker| !is_on_disk(&broker.partition_dir(orders, 0), OLD_TAIL))

@@ -8,25 +8,19 @@ use super::*;
 use crate::fixtures::{numbered, source_with};
 
 /// A node that has copied `topic` into `kafka`.
-fn copied(kafka: &Cluster, topic: &str, node: NodeBuilder) -> (SharedCluster, Client, Node) {
+fn copied(kafka: &Cluster, topic: &str, node: NodeBuilder) -> (SharedCluster, Client, Meter, Node) {
     let (source, origin) = source_with(topic, 2);
     origin.fill(topic, 2000, 100);
-    let node = node.mirror(source.address(), topic).start();
+    let meter = Meter::before(&source);
+    let node = node.mirror(meter.proxy.address(), topic).start();
     assert_replicated(&source, kafka, &node, topic);
-    (source, origin, node)
-}
-
-/// What the node holds of the logs, in bytes.
-fn tail_bytes(node: &Node) -> u64 {
-    let tails = fs::read_dir(node.data_dir().join("tails")).into_iter().flatten().flatten();
-    let files = tails.flat_map(|tail| fs::read_dir(tail.path())).flatten().flatten();
-    files.filter_map(|file| Some(file.metadata().ok()?.len())).sum()
+    (source, origin, meter, node)
 }
 
 #[test]
 fn a_killed_node_leaves_the_topics_read_only_and_goes_on_without_a_copy() {
     let (kafka, topic) = (Site::take(), "joined-killed");
-    let (source, origin, mut node) = copied(&kafka, topic, guest(&kafka, NODE));
+    let (source, origin, meter, mut node) = copied(&kafka, topic, guest(&kafka, NODE));
     let copy = kafka.client();
     for is_empty in [false, true] {
         let open = origin.transactional_producer(topic);
@@ -45,6 +39,7 @@ fn a_killed_node_leaves_the_topics_read_only_and_goes_on_without_a_copy() {
         if is_empty {
             fs::remove_dir_all(node.data_dir()).unwrap();
         }
+        meter.take();
         node.start_without_source();
         assert_replicated(&source, &kafka, &node, topic);
         let size = |partition| {
@@ -55,7 +50,7 @@ fn a_killed_node_leaves_the_topics_read_only_and_goes_on_without_a_copy() {
             .len()
         };
         assert!(
-            tail_bytes(&node) + 200_000 < size(0) + size(1),
+            meter.take() as u64 + 200_000 < size(0) + size(1),
             "what the replicas had was copied again"
         );
     }
@@ -66,7 +61,7 @@ fn a_killed_node_leaves_the_topics_read_only_and_goes_on_without_a_copy() {
 #[test]
 fn a_node_that_was_the_last_in_sync_learns_the_log_from_the_replicas() {
     let (mut kafka, topic) = (Site::take(), "joined-last");
-    let (source, origin, mut node) = copied(&kafka, topic, guest(&kafka, NODE));
+    let (source, origin, _meter, mut node) = copied(&kafka, topic, guest(&kafka, NODE));
     let copy = kafka.client();
     // Broker 1 is left with less than the others.
     kafka.broker_mut(1).stop();
@@ -90,27 +85,28 @@ fn a_node_that_was_the_last_in_sync_learns_the_log_from_the_replicas() {
 #[test]
 fn a_broker_with_a_new_disk_catches_up_through_the_node() {
     let (mut kafka, topic) = (Site::take(), "joined-rebuilt");
-    let (source, origin, mut node) = copied(&kafka, topic, guest(&kafka, NODE));
+    let (source, origin, meter, mut node) = copied(&kafka, topic, guest(&kafka, NODE));
     origin.delete_records(topic, 1, 7.min(origin.end_offset(topic, 1, Isolation::Committed)));
     // Over several epochs, and more than one fetch can hold.
     origin.fill(topic, 5000, 1000);
     assert_replicated(&source, &kafka, &node, topic);
     kafka.broker_mut(3).stop();
     kafka.replace_disk(3);
+    meter.take();
     node.stop();
     node.start();
     origin.fill(topic, 100, 100);
     assert_same_records(&origin, &node, topic);
-    assert!(tail_bytes(&node) < 1 << 20);
     kafka.start_all();
     assert_replicated(&source, &kafka, &node, topic);
+    assert!(meter.take() < 1 << 20, "the history has come from the source");
     node.stop();
 }
 
 #[test]
 fn a_frozen_follower_holds_the_source_back_then_leaves_the_isr_and_never_leads() {
     let (kafka, topic) = (Site::take(), "joined-frozen");
-    let (_source, origin, mut node) =
+    let (_source, origin, meter, mut node) =
         copied(&kafka, topic, guest(&kafka, NODE).set("replica.lag.time.max.ms", "2000"));
     // It would lead a partition after a failover.
     let frozen = kafka.client().placements(topic).iter().map(|one| one.replicas[1]).max().unwrap();
@@ -122,7 +118,7 @@ fn a_frozen_follower_holds_the_source_back_then_leaves_the_isr_and_never_leads()
     origin.fill(topic, 80_000, 1000);
     node.wait_for_status(topic, 0, |row| row.error_has("min.insync.replicas needs 2"));
     assert_eq!(ends(), before, "only what enough replicas have counts as copied");
-    assert!(tail_bytes(&node) < 40 << 20);
+    assert!(meter.take() < 40 << 20);
     kafka.broker(other).signal(Signal::CONT);
     // A client that knows the frozen broker may ask it, and wait for good.
     let awake = kafka.broker(other).address();
@@ -145,7 +141,7 @@ fn a_frozen_follower_holds_the_source_back_then_leaves_the_isr_and_never_leads()
 #[test]
 fn a_write_past_a_lifted_fence_fails_the_partition_and_is_saved_before_it_is_cut() {
     let (kafka, topic) = (Site::take(), "joined-foreign");
-    let (source, origin, mut node) = copied(&kafka, topic, guest(&kafka, NODE));
+    let (source, origin, _meter, mut node) = copied(&kafka, topic, guest(&kafka, NODE));
     let copy = kafka.client();
     node.stop();
     copy.set_topic_config(topic, "max.message.bytes", "1000");

@@ -8,13 +8,14 @@ mod runbooks;
 mod security;
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use kafka_protocol::messages::DescribeClusterRequest;
 use kmirror_harness::{
-    Client, Cluster, ClusterBuilder, Isolation, Node, NodeBuilder, Placement, Release, Wire,
-    assert_same_records, assert_same_replica, read_batches, wait_for, wait_until,
+    Action, Client, Cluster, ClusterBuilder, Isolation, Node, NodeBuilder, Placement, Proxy,
+    Release, Wire, assert_same_records, assert_same_replica, read_batches, wait_for, wait_until,
 };
 
 use crate::fixtures::blank_node;
@@ -83,6 +84,30 @@ impl Drop for Site {
                 Client::connect(broker.address()).topics().is_empty()
             });
         }
+    }
+}
+
+/// A way to a source that counts the bytes of its Fetch responses.
+struct Meter {
+    proxy: Proxy,
+    bytes: Arc<AtomicUsize>,
+}
+
+impl Meter {
+    fn before(source: &Cluster) -> Self {
+        let (proxy, bytes) = (Proxy::start(source), Arc::new(AtomicUsize::new(0)));
+        let counter = Arc::clone(&bytes);
+        proxy.intercept(move |response| {
+            let len = if response.is_fetch() { response.bytes.len() } else { 0 };
+            counter.fetch_add(len, Ordering::Relaxed);
+            Action::Forward
+        });
+        Self { proxy, bytes }
+    }
+
+    /// The bytes since the last call.
+    fn take(&self) -> usize {
+        self.bytes.swap(0, Ordering::Relaxed)
     }
 }
 

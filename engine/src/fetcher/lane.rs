@@ -19,7 +19,7 @@ use crate::batch::ProducerIdMap;
 use crate::client::{ClientError, Connection, Leader};
 use crate::config::MirrorConfig;
 use crate::id::{Id, TopicPartition};
-use crate::log::{Bounds, PENDING_BYTES_MAX};
+use crate::log::Bounds;
 use crate::protocol::{FETCH_FLEXIBLE, FETCH_TOPIC_IDS, string};
 
 /// A lane without partitions keeps its connection for this long.
@@ -136,7 +136,7 @@ impl Lane {
             members.unplaced.insert(partition.clone(), leader);
             return;
         };
-        let size_max = if slot.assignment.log.is_tail() { PENDING_BYTES_MAX } else { usize::MAX };
+        let size_max = slot.assignment.log.fetch_bytes_max();
         let max_bytes = slot.progress.borrow().fetch_size(config).min(size_max);
         let ask = Ask {
             topic_id: slot.topic_id.get(),

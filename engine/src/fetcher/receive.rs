@@ -143,10 +143,10 @@ impl Driver<'_> {
             let log = Arc::clone(&current.slot.assignment.log);
             let position =
                 log.unread_tip().filter(|_| self.lane.key.is_backlog() && len >= DIRECT_SIZE_MIN);
-            let (route, piece) = if position.is_some() {
-                (Route::Direct, DIRECT_PIECE_SIZE)
-            } else {
-                (Route::Cached, PIECE_SIZE)
+            let (route, piece) = match (position, log.tail_piece_bytes()) {
+                (Some(_), _) => (Route::Direct, DIRECT_PIECE_SIZE),
+                (None, Some(0)) => break,
+                (None, piece) => (Route::Cached, piece.unwrap_or(PIECE_SIZE).max(HEADER_SIZE)),
             };
             stream.fill_for(len.min(piece), position).await?;
             let first = match Header::parse(&stream.buffered()[..len.min(HEADER_SIZE)]) {
@@ -163,7 +163,8 @@ impl Driver<'_> {
                     if !self.is_wanted(current) {
                         break;
                     }
-                    self.append_piece(writer, current, first, len, route).await
+                    let size = len.min(piece.max(first.size));
+                    self.append_piece(writer, current, first, size, route).await
                 }
                 Err(cause) => Err(AppendError::Batch { after: log.bounds().end - 1, cause }),
             };

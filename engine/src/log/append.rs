@@ -171,7 +171,9 @@ impl Writer {
         route: Route,
     ) -> Result<usize, AppendError> {
         if prepared.len > 0 {
-            self.log.settings.space.claim(prepared.len, self.tip.file.path())?;
+            if !self.log.is_tail() {
+                self.log.settings.space.claim(prepared.len, self.tip.file.path())?;
+            }
             self.publish(&bytes[..prepared.len], &prepared.batches, route)?;
         }
         prepared.fault.map_or(Ok(prepared.len), Err)
@@ -183,16 +185,16 @@ impl Writer {
         batches: &[Appended],
         route: Route,
     ) -> Result<(), LogError> {
+        if self.log.is_tail() {
+            self.log.append_to_tail(bytes, batches);
+            return Ok(());
+        }
         let file = &mut self.tip.file;
         let written =
             if route == Route::Direct { file.append_direct(bytes) } else { file.append(bytes) };
         written.context("write", file.path())?;
         let contents = &mut *self.log.contents();
-        let from = contents.summary.end_offset;
         batches.iter().for_each(|batch| contents.summary.add(batch));
-        if let Some(tail) = &mut contents.tail {
-            tail.add(&contents.summary, from, batches, bytes.len());
-        }
         contents.active_bytes = file.frozen().clone();
         contents.changed();
         Ok(())

@@ -303,7 +303,7 @@ impl Contents {
     pub(super) fn must_sync(&self) -> bool {
         self.sync_error.is_some()
             || self.summary.cutting
-            || self.synced_revision < self.required_revision
+            || (self.synced_revision < self.required_revision && self.tail.is_none())
     }
 
     /// Fails for good once the disk has lost a write.

@@ -20,6 +20,7 @@ mod error;
 mod files;
 mod index;
 mod own;
+mod pending;
 mod producers;
 mod read;
 mod recovery;
@@ -54,7 +55,7 @@ pub use read::{Cursor, Pace, ReadError, ReadRequest};
 pub use saving::{Saver, Tally, saved_directory};
 pub use search::Found;
 pub use sync::{Thoroughness, sync};
-pub use tail::{Adoption, Origin, Outline, PENDING_BYTES_MAX, Tails};
+pub use tail::{Adoption, Origin, Outline, Tails};
 pub use transactions::OpenTransaction;
 pub use writer::Writer;
 
@@ -87,6 +88,27 @@ pub struct Log {
 }
 
 impl Log {
+    fn new(
+        directory: PathBuf,
+        topic_id: crate::id::Id,
+        settings: Arc<LogSettings>,
+        contents: Contents,
+        file: kmirror_io::Appender,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            directory,
+            topic_id,
+            files: RwLock::new(()),
+            flushing: Mutex::new(()),
+            segment_bytes: AtomicUsize::new(settings.segment_bytes),
+            settings,
+            contents: Mutex::new(contents),
+            durable: Mutex::default(),
+            tip: Arc::new(tokio::sync::Mutex::new(writer::Tip::new(file))),
+            wanted_from: AtomicUsize::new(usize::MAX),
+        })
+    }
+
     fn contents(&self) -> MutexGuard<'_, Contents> {
         self.contents.lock().expect("no thread panics under this lock")
     }

@@ -141,17 +141,15 @@ impl Log {
         pace: Pace,
     ) -> Result<Read, ReadError> {
         let _files = (pace == Pace::Patient).then(|| self.read_files());
-        let (bounds, generation, unrecorded_from) = {
+        let (bounds, generation) = {
             let contents = self.contents();
-            let unrecorded_from = contents.tail.as_ref().and_then(|tail| tail.unrecorded_from);
-            (contents.bounds(), contents.generation, unrecorded_from)
+            (contents.bounds(), contents.generation)
         };
         if !(bounds.start..=bounds.end).contains(&request.offset) {
             return Err(ReadError::OutOfRange);
         }
         let mut read = Read { bounds, next_offset: request.offset, ..Read::default() };
         let limit = if request.committed { bounds.stable } else { bounds.end };
-        let limit = limit.min(unrecorded_from.unwrap_or(limit));
         if request.offset >= limit || (request.max_bytes == 0 && !request.at_least_one) {
             return Ok(read);
         }
@@ -175,8 +173,6 @@ impl Log {
         // Only a read on a shard can be overtaken by a cut.
         if self.contents().generation != generation {
             return Err(ReadError::Cold);
-        } else if request.offset < self.held_from() {
-            return Err(ReadError::OutOfRange);
         }
         read.records = window.bytes.share(start..window.position);
         if !window.sealed {

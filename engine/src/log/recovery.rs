@@ -5,8 +5,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::Arc;
 
 use kmirror_io::{Appender, Frozen};
 
@@ -18,7 +17,7 @@ use super::error::{Context, LogError};
 use super::files::Listed;
 use super::index;
 use super::sync::Durable;
-use super::writer::{Tip, fits};
+use super::writer::fits;
 use super::{Log, LogSettings, files};
 use crate::batch::{Batch, HEADER_SIZE, Header};
 use crate::clock;
@@ -85,18 +84,9 @@ impl Log {
             segment: (contents.revision == 0).then_some((base, synced_size)),
             epochs: None,
         };
-        Ok(Arc::new(Self {
-            directory,
-            topic_id,
-            files: RwLock::new(()),
-            flushing: Mutex::new(()),
-            segment_bytes: AtomicUsize::new(settings.segment_bytes),
-            settings,
-            contents: Mutex::new(contents),
-            durable: Mutex::new(durable),
-            tip: Arc::new(tokio::sync::Mutex::new(Tip::new(file))),
-            wanted_from: AtomicUsize::new(usize::MAX),
-        }))
+        let log = Self::new(directory, topic_id, settings, contents, file);
+        *log.durable() = durable;
+        Ok(log)
     }
 }
 

@@ -47,14 +47,12 @@ pub fn sync(logs: &[Arc<Log>], thoroughness: Thoroughness) -> Vec<LogError> {
     let mut jobs: Vec<_> = logs.into_iter().map(|log| Job::new(log, thoroughness)).collect();
     jobs.retain(|job| !job.log.contents().removed);
     jobs.iter_mut().for_each(|job| job.step(|job| job.write_files(thoroughness)));
-    // A tail is never recovered. Its indexes are written only so that it can be read.
-    let tails: Vec<_> = jobs.extract_if(.., |job| job.log.is_tail()).collect();
     flush(&mut jobs);
     jobs.iter_mut().for_each(|job| {
         job.step(|job| job.checkpoint.write(&job.log.directory, &mut job.unsynced))
     });
     flush(&mut jobs);
-    jobs.into_iter().chain(tails).filter_map(Job::finish).collect()
+    jobs.into_iter().filter_map(Job::finish).collect()
 }
 
 impl Log {
@@ -66,7 +64,7 @@ impl Log {
             active.index_latest();
             has_entries = !(active.offsets.recent.is_empty() && active.times.recent.is_empty());
         }
-        has_entries || contents.revision > contents.synced_revision
+        contents.tail.is_none() && (has_entries || contents.revision > contents.synced_revision)
     }
 
     /// Names the log's present contents, for [`Log::flush`].

@@ -1,31 +1,22 @@
 //! A log that holds only the end of its partition. Other replicas have the rest, and are the truth.
 //!
-//! A tail is never synced and never recovered. It starts from an [`Outline`] of those replicas, and
-//! lets go of what they have taken.
+//! A tail has no files. It starts from an [`Outline`] of those replicas, and lets go of what they
+//! have taken.
 
-use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
+use bytes::Bytes;
+use kmirror_io::Appender;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use super::completeness::Complete;
 use super::contents::{Appended, Contents, Summary};
 use super::epochs::EpochHistory;
-use super::{Log, LogError, LogSettings, OpenTransaction, files, index};
+use super::pending::{Pending, Total};
+use super::{Log, LogSettings, OpenTransaction, ReadRequest};
 use crate::batch::ProducerIdMap;
 use crate::id::Id;
-
-const DIRECTORY: &str = "tails";
-const SEGMENT_BYTES: usize = 32 << 20;
-/// With this much that the replicas lack, a partition is not fetched. No fetch asks for more either.
-pub const PENDING_BYTES_MAX: usize = 8 << 20;
-/// Past this for all tails together, only those that have nothing pending are fetched.
-const ALL_PENDING_BYTES_MAX: usize = 256 << 20;
-/// The active segment is given up at this age, so that quiet partitions hold nothing.
-const SEGMENT_MS: i64 = 10_000;
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
 
@@ -66,27 +57,15 @@ impl Origin {
     }
 }
 
-#[derive(Default)]
-struct Shared {
-    pending_bytes: AtomicUsize,
-    unrecorded: Notify,
-}
-
 pub(super) struct Tail {
-    shared: Arc<Shared>,
-    /// Only the replicas have what lies below.
-    pub(super) held_from: i64,
+    unrecorded: Arc<Notify>,
+    pending: Pending,
     /// Enough replicas have what lies below.
     pub(super) replicated: i64,
-    /// The end offset and size of each append that they lack.
-    pending: VecDeque<(i64, usize)>,
-    pending_bytes: usize,
-    /// The end offset of each sealed segment.
-    pub(super) sealed_ends: VecDeque<i64>,
     recorded: Origin,
     producer_id_limit: i64,
     /// From here on, batches depend on an origin that is not stored yet.
-    pub(super) unrecorded_from: Option<i64>,
+    unrecorded_from: Option<i64>,
     pub(super) foreign_from: Option<i64>,
 }
 
@@ -102,37 +81,22 @@ impl Tail {
         }
     }
 
-    /// Accounts for `batches` of `len` bytes that have been appended after the offset `from`.
-    pub(super) fn add(&mut self, summary: &Summary, from: i64, batches: &[Appended], len: usize) {
+    /// Keeps `batches`, which have been added to `summary` after the offset `from`.
+    fn add(&mut self, summary: &Summary, from: i64, batches: &[Appended], bytes: Bytes) {
         let own_ids = batches
             .iter()
             .map(|batch| batch.header.producer_id)
             .filter(|&id| ProducerIdMap::is_untagged(id));
         let limits = own_ids.map(|id| (id / PRODUCER_ID_BLOCK + 1) * PRODUCER_ID_BLOCK);
         self.producer_id_limit = limits.fold(self.producer_id_limit, i64::max);
-        self.pending.push_back((summary.end_offset, len));
-        self.pending_bytes += len;
-        self.shared.pending_bytes.fetch_add(len, Ordering::Relaxed);
+        self.pending.push(summary.end_offset, bytes);
         let is_recorded = self.recorded.producer_id_limit == self.producer_id_limit
             && self.recorded.last_epoch == summary.epochs.latest()
             && self.recorded.source_epochs.last() == summary.source_epochs.last();
         if !is_recorded && self.unrecorded_from.is_none() {
             self.unrecorded_from = Some(from);
-            self.shared.unrecorded.notify_one();
+            self.unrecorded.notify_one();
         }
-    }
-
-    fn release(&mut self, offset: i64) {
-        while let Some((_, len)) = self.pending.pop_front_if(|&mut (end, _)| end <= offset) {
-            self.pending_bytes -= len;
-            self.shared.pending_bytes.fetch_sub(len, Ordering::Relaxed);
-        }
-    }
-}
-
-impl Drop for Tail {
-    fn drop(&mut self) {
-        self.release(i64::MAX);
     }
 }
 
@@ -147,40 +111,21 @@ pub struct Adoption {
 }
 
 /// The tails of one node.
+#[derive(Default)]
 pub struct Tails {
-    directory: PathBuf,
-    settings: Arc<LogSettings>,
-    shared: Arc<Shared>,
-    opened: AtomicUsize,
+    total: Total,
+    unrecorded: Arc<Notify>,
 }
 
 impl Tails {
-    pub fn new(data_directory: &Path) -> Self {
-        let settings = LogSettings { segment_bytes: SEGMENT_BYTES, space: Default::default() };
-        Self {
-            directory: data_directory.join(DIRECTORY),
-            settings: settings.into(),
-            shared: Arc::default(),
-            opened: AtomicUsize::new(0),
-        }
-    }
-
-    /// Those of an earlier run must go before the first is adopted. It waits for the disk.
-    pub fn remove_all(&self) -> Result<(), LogError> {
-        files::remove_directory(&self.directory)
-    }
-
-    /// A log that goes on where the replicas end. It waits for the disk.
-    pub fn adopt(&self, topic_id: Id, adoption: Adoption) -> Result<Arc<Log>, LogError> {
-        // An earlier tail of the partition may still be in use.
-        let name = self.opened.fetch_add(1, Ordering::Relaxed).to_string();
-        let log = Log::open(self.directory.join(name), topic_id, Arc::clone(&self.settings))?;
+    /// A log that goes on where the replicas end.
+    pub fn adopt(&self, topic_id: Id, adoption: Adoption) -> Arc<Log> {
         let Adoption { outline: Outline { start, end, mut epochs }, origin, .. } = adoption;
         epochs.forget_from(end);
         let mut source_epochs = origin.source_epochs.clone();
         source_epochs.forget_from(end);
         let foreign_from = epochs.start_after(origin.last_epoch).filter(|_| start < end);
-        let mut contents = log.contents();
+        let mut contents = Contents::default();
         contents.summary = Summary {
             positioned: end > 0,
             start_offset: start,
@@ -194,29 +139,26 @@ impl Tails {
             ..Summary::default()
         };
         contents.tail = Some(Tail {
-            shared: Arc::clone(&self.shared),
-            held_from: end,
+            unrecorded: Arc::clone(&self.unrecorded),
+            pending: Pending::new(self.total.clone(), end),
             replicated: adoption.high_watermark.min(end),
-            pending: VecDeque::new(),
-            pending_bytes: 0,
-            sealed_ends: VecDeque::new(),
             producer_id_limit: origin.producer_id_limit,
             recorded: origin,
             unrecorded_from: None,
             foreign_from,
         });
-        drop(contents);
-        Ok(log)
+        let settings = LogSettings { segment_bytes: 1 << 30, space: Default::default() }.into();
+        Log::new(Default::default(), topic_id, settings, contents, Appender::default())
     }
 
     /// Ends the wait in [`Tails::unrecorded`].
     pub fn hurry(&self) {
-        self.shared.unrecorded.notify_one();
+        self.unrecorded.notify_one();
     }
 
     /// Waits until some tail holds batches back for its origin.
     pub async fn unrecorded(&self) {
-        self.shared.unrecorded.notified().await;
+        self.unrecorded.notified().await;
     }
 }
 
@@ -247,15 +189,43 @@ impl Log {
 
     /// The offset below which only the replicas have the records.
     pub fn held_from(&self) -> i64 {
-        self.contents().tail.as_ref().map_or(0, |tail| tail.held_from)
+        self.contents().tail.as_ref().map_or(0, |tail| tail.pending.held_from)
     }
 
     /// Whether the replicas have to catch up before more is fetched.
     pub fn is_full(&self) -> bool {
-        self.contents().tail.as_ref().is_some_and(|tail| {
-            let all = tail.shared.pending_bytes.load(Ordering::Relaxed);
-            tail.pending_bytes >= if all < ALL_PENDING_BYTES_MAX { PENDING_BYTES_MAX } else { 1 }
-        })
+        self.contents().tail.as_ref().is_some_and(|tail| tail.pending.is_full())
+    }
+
+    /// The most that a fetch should ask for.
+    pub fn fetch_bytes_max(&self) -> usize {
+        self.contents().tail.as_ref().map_or(usize::MAX, |tail| tail.pending.fetch_bytes_max())
+    }
+
+    /// How much of an answer a tail takes next, which can be nothing.
+    pub fn tail_piece_bytes(&self) -> Option<usize> {
+        self.contents().tail.as_ref().map(|tail| tail.pending.piece_bytes())
+    }
+
+    /// Batches of a tail from `request.offset` on. There are none if it has let go of that offset.
+    pub fn read_tail(&self, request: ReadRequest) -> Option<Bytes> {
+        let contents = self.contents();
+        let (tail, start) = (contents.tail.as_ref()?, contents.summary.start_offset);
+        (request.offset >= tail.pending.held_from.max(start)).then_some(())?;
+        let mut parts = tail.pending.read(request, tail.unrecorded_from.unwrap_or(i64::MAX));
+        drop(contents);
+        Some(if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() })
+    }
+
+    pub(super) fn append_to_tail(&self, bytes: &[u8], batches: &[Appended]) {
+        let bytes = Bytes::copy_from_slice(bytes);
+        let contents = &mut *self.contents();
+        let from = contents.summary.end_offset;
+        batches.iter().for_each(|batch| contents.summary.add(batch));
+        let active = &mut contents.summary.active;
+        (active.offsets, active.times, active.aborted) = Default::default();
+        contents.with_tail(|tail, summary| tail.add(summary, from, batches, bytes));
+        contents.changed();
     }
 
     /// Notes that enough replicas have what lies below `offset`.
@@ -263,7 +233,7 @@ impl Log {
         let mut contents = self.contents();
         if let Some(tail) = contents.tail.as_mut().filter(|tail| offset > tail.replicated) {
             tail.replicated = offset;
-            tail.release(offset);
+            tail.pending.release(offset);
             contents.changed();
         }
     }
@@ -292,52 +262,10 @@ impl Log {
             if tail.origin(summary).covers_as_much_as(&origin) {
                 tail.unrecorded_from = None;
             } else {
-                tail.shared.unrecorded.notify_one();
+                tail.unrecorded.notify_one();
             }
             tail.recorded = origin;
         });
         contents.changed();
     }
-
-    /// Whether [`Log::trim`] has anything to do.
-    pub fn can_trim(&self, now_ms: i64) -> bool {
-        let spent = self.contents().with_tail(|tail, summary| {
-            tail.sealed_ends.front().is_some_and(|&end| end <= tail.replicated)
-                || is_spent(tail, summary, now_ms)
-        });
-        spent == Some(true)
-    }
-
-    /// Deletes the segments that the replicas have taken. It waits for the disk.
-    pub fn trim(self: &Arc<Self>, now_ms: i64) -> Result<(), LogError> {
-        if self.contents().with_tail(|tail, summary| is_spent(tail, summary, now_ms)) == Some(true)
-        {
-            self.blocking_writer().roll_now()?;
-        }
-        loop {
-            let (no_reads, mut contents) = (self.change_files(), self.contents());
-            let taken = contents.with_tail(|tail, _| {
-                let replicated = tail.replicated;
-                tail.sealed_ends
-                    .pop_front_if(|&mut end| end <= replicated)
-                    .map(|end| tail.held_from = end)
-            });
-            let Some(Some(())) = taken else { return Ok(()) };
-            let base_offset = contents.sealed.remove(0).base_offset;
-            drop((no_reads, contents));
-            index::remove_segment(&self.directory, base_offset)?;
-        }
-    }
-
-    /// Deletes the files of a tail that nobody else holds. It waits for the disk.
-    pub fn discard(self) -> Result<(), LogError> {
-        files::remove_directory(&self.directory)
-    }
-}
-
-fn is_spent(tail: &Tail, summary: &Summary, now_ms: i64) -> bool {
-    let active = &summary.active;
-    active.size > 0
-        && tail.replicated >= summary.end_offset
-        && now_ms - active.started_ms > SEGMENT_MS
 }

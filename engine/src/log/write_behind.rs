@@ -60,7 +60,7 @@ impl Writer {
     pub async fn write_behind(&mut self, pool: &Pool) {
         let size = self.tip.file.frozen().len();
         let end = size - size % STEP_BYTES;
-        if end <= self.tip.behind.started || self.log.is_tail() {
+        if end <= self.tip.behind.started {
             return;
         }
         if let Some(job) = self.tip.behind.job.take() {
@@ -73,7 +73,7 @@ impl Writer {
     /// Gives back what is left of a segment that has been synced for the last time.
     pub(super) fn evict_sealed(&mut self) {
         let size = self.tip.file.frozen().len();
-        if size >= STEP_BYTES && !self.log.is_tail() {
+        if size >= STEP_BYTES {
             self.tip.behind.started = size;
             self.next_step(size).run();
         }

@@ -136,19 +136,23 @@ impl Writer {
         with: impl FnOnce(&mut Contents),
     ) -> Result<(), LogError> {
         let log = Arc::clone(&self.log);
+        let fresh = ActiveSegment { base_offset, ..ActiveSegment::default() };
+        if log.is_tail() {
+            let mut contents = log.contents();
+            contents.summary.active = fresh;
+            with(&mut contents);
+            return Ok(());
+        }
         log.sync(Thoroughness::Complete)?;
         self.evict_sealed();
 
         let path = files::segment_file(&log.directory, base_offset, files::LOG);
         let file = Appender::open(path.clone(), 0).context("create", &path)?;
-        if !log.is_tail() {
-            open.store(&log.directory, base_offset)?;
-        }
+        open.store(&log.directory, base_offset)?;
         let old = {
             // A sync that is under way has a copy of the old segment's indexes.
             let _no_sync = log.durable();
             let mut contents = log.contents();
-            let fresh = ActiveSegment { base_offset, ..ActiveSegment::default() };
             let old = std::mem::replace(&mut contents.summary.active, fresh);
             if old.size > 0 {
                 let has_aborted = old.aborted.stored_count > 0;
@@ -157,8 +161,6 @@ impl Writer {
                     size: old.size,
                     has_aborted,
                 });
-                let end = contents.summary.end_offset;
-                contents.tail.iter_mut().for_each(|tail| tail.sealed_ends.push_back(end));
             }
             contents.active_bytes = file.frozen().clone();
             with(&mut contents);

@@ -23,7 +23,6 @@ use super::{Guest, Joined};
 use crate::client::{ClientSettings, Credentials, Links};
 use crate::config::{ClientSecurity, JoinConfig, Properties};
 use crate::destination::Destination;
-use crate::log::Tails;
 use crate::protocol::{RESOURCE_BROKER, string};
 use crate::state::{STATE_TOPIC, State};
 
@@ -81,7 +80,6 @@ impl Applicant {
 
     /// Reads the cluster's metadata and its brokers' defaults, and changes nothing.
     async fn approach(self, deadline: Instant) -> Result<Joined, String> {
-        let tails = Tails::new(&self.directory);
         let (controller, broker) = (
             self.settings(&self.config.controller_security),
             self.settings(&self.config.broker_security),
@@ -120,7 +118,7 @@ impl Applicant {
             broker_settings: broker,
             membership: Membership::new(self.endpoints),
             config: self.config.into(),
-            tails: tails.into(),
+            tails: Default::default(),
             jobs: jobs.into(),
             store: Default::default(),
             groups: Default::default(),
@@ -128,7 +126,6 @@ impl Applicant {
             wishes: Default::default(),
             seats: Default::default(),
             unseated: Default::default(),
-            retired: Default::default(),
             troubles: Default::default(),
             mark_error: Default::default(),
             cluster_acls: Default::default(),
@@ -155,7 +152,6 @@ impl Applicant {
     pub async fn join(self) -> Result<(Rc<Joined>, State), String> {
         let deadline = Instant::now() + self.config.start_timeout;
         let joined = Rc::new(self.approach(deadline).await?);
-        joined.pool.run(joined.tail_remover()).await.map_err(|error| error.to_string())?;
         // While the node is registered, it could be given some of the offsets topic's partitions.
         joined.find_coordinators(&joined.image(), &[&Arc::from("kmirror")]).await;
         let load = async || {

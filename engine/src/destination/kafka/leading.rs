@@ -1,4 +1,4 @@
-//! Looks after the partitions that the node leads: their seats, their ISRs, their marks and their tails.
+//! Looks after the partitions that the node leads: their seats, their ISRs and their marks.
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -17,14 +17,11 @@ use super::image::{Image, Place, TopicImage};
 use super::seat::{Seat, Seats};
 use super::tenure::Members;
 use crate::client::Connection;
-use crate::clock;
 use crate::config::TopicConfig;
 use crate::id::Id;
 use crate::protocol::metadata_log::Partition;
 
 const TICK: Duration = Duration::from_secs(1);
-/// A tail is trimmed before the kernel would write its pages to the disk.
-const TRIM_INTERVAL: Duration = Duration::from_millis(200);
 /// The controller takes 10,000 records at a time.
 pub(super) const PARTITIONS_PER_REQUEST: usize = 1000;
 /// Kafka gives them out a thousand at a time. A cluster does not get further than this by itself.
@@ -74,7 +71,6 @@ impl Joined {
             .filter(|(place, seat)| seats.get(place).is_none_or(|kept| !Arc::ptr_eq(kept, seat)));
         for (_, seat) in gone {
             seat.has_ended.store(true, Ordering::Relaxed);
-            self.retired.borrow_mut().push(Arc::clone(&seat.log));
         }
         self.seats.send_replace(seats.into());
         self.note_change();
@@ -239,33 +235,6 @@ impl Joined {
             next = block.producer_id_start.0 + i64::from(block.producer_id_len);
         }
         Ok(())
-    }
-
-    /// Never returns.
-    pub(super) async fn keep_tails_short(&self) {
-        let mut ticks = clock::ticks(TRIM_INTERVAL);
-        loop {
-            ticks.tick().await;
-            let now_ms = clock::now_ms();
-            let long: Vec<_> = self
-                .seats
-                .borrow()
-                .values()
-                .filter(|seat| seat.log.can_trim(now_ms))
-                .map(|seat| Arc::clone(&seat.log))
-                .collect();
-            let mut unused = Vec::new();
-            for log in self.retired.take() {
-                Arc::try_unwrap(log)
-                    .map_or_else(|log| self.retired.borrow_mut().push(log), |log| unused.push(log));
-            }
-            let trimmed = self.pool.map(long, move |log| log.trim(now_ms)).await;
-            let discarded = self.pool.map(unused, |log| log.discard()).await;
-            if let Some(Err(error)) = trimmed.into_iter().chain(discarded).find(Result::is_err) {
-                tracing::warn!("cannot shorten a tail: {error}");
-                tokio::time::sleep(10 * TICK).await;
-            }
-        }
     }
 }
 

@@ -153,7 +153,6 @@ impl Joined {
         for (id, lessons) in group(lessons.into_iter().map(|lesson| (lesson.reference, lesson))) {
             let places: Vec<_> = lessons.iter().map(|lesson| lesson.place).collect();
             let open = self.replicas(image, id).open_transactions(&places).await;
-            let mut taught = Vec::new();
             for lesson in lessons {
                 let open = open.as_ref().map_err(String::clone).and_then(|open| {
                     open.get(&lesson.place)
@@ -161,14 +160,8 @@ impl Joined {
                         .unwrap_or(Err(format!("broker {id} does not describe the producers")))
                 });
                 match open {
-                    Ok(open) => taught.push((lesson, open)),
+                    Ok(open) => seats.push((lesson.place, self.make_seat(image, lesson, open))),
                     Err(error) => _ = errors.insert(lesson.place, error),
-                }
-            }
-            for (place, seat) in self.make_seats(image, taught).await {
-                match seat {
-                    Ok(seat) => seats.push((place, Arc::new(seat))),
-                    Err(error) => _ = errors.insert(place, error),
                 }
             }
         }
@@ -178,39 +171,23 @@ impl Joined {
         errors
     }
 
-    async fn make_seats(
-        &self,
-        image: &Image,
-        taught: Vec<(Lesson, Vec<OpenTransaction>)>,
-    ) -> Vec<(Place, Result<Seat, String>)> {
-        let tails = Arc::clone(&self.tails);
-        let adopt = move |(lesson, open_transactions): (Lesson, _)| {
-            let adoption = Adoption {
-                outline: lesson.outline.clone(),
-                high_watermark: lesson.high_watermark,
-                leader_epoch: lesson.leader_epoch,
-                origin: lesson.mark.origin.clone(),
-                open_transactions,
-            };
-            (tails.adopt(lesson.place.0, adoption), lesson)
-        };
-        let seats = self.pool.map(taught, adopt).await.into_iter().map(|(log, lesson)| {
-            let (topic, partition) = image.at(lesson.place).expect("the lesson is from this image");
-            let members = self.members(image, topic, partition);
-            let tenure =
-                Tenure::new(members, lesson.outline.end, lesson.high_watermark, Instant::now());
-            let seat = log.map_err(|error| error.to_string()).map(|log| Seat {
-                leader_epoch: lesson.leader_epoch,
-                log,
-                orders: self.mark(lesson.place).orders,
-                is_provisional: lesson.is_provisional,
-                tenure: tenure.into(),
-                lag_max: self.config.lag_time_max,
-                has_ended: false.into(),
-                attention: Arc::clone(&self.attention),
-            });
-            (lesson.place, seat)
-        });
-        seats.collect()
+    fn make_seat(&self, image: &Image, lesson: Lesson, open: Vec<OpenTransaction>) -> Arc<Seat> {
+        let Lesson { place, leader_epoch, high_watermark, outline, .. } = lesson;
+        let (topic, partition) = image.at(place).expect("the lesson is from this image");
+        let members = self.members(image, topic, partition);
+        let tenure = Tenure::new(members, outline.end, high_watermark, Instant::now());
+        let origin = lesson.mark.origin;
+        let adoption =
+            Adoption { outline, high_watermark, leader_epoch, origin, open_transactions: open };
+        Arc::new(Seat {
+            leader_epoch,
+            log: self.tails.adopt(place.0, adoption),
+            orders: self.mark(place).orders,
+            is_provisional: lesson.is_provisional,
+            tenure: tenure.into(),
+            lag_max: self.config.lag_time_max,
+            has_ended: false.into(),
+            attention: Arc::clone(&self.attention),
+        })
     }
 }

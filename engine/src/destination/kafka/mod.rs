@@ -103,13 +103,11 @@ pub struct Joined {
     store: store::Store,
     groups: offsets::Groups,
     cuts: cuts::Cuts,
-    tails: Arc<Tails>,
+    tails: Tails,
     wishes: RefCell<plan::Wishes>,
     seats: watch::Sender<Arc<Seats>>,
     /// The partitions that the node leads and does not serve yet, and why. A task is at work on each.
     unseated: RefCell<HashMap<Place, String>>,
-    /// Tails that somebody may still hold.
-    retired: RefCell<Vec<Arc<Log>>>,
     troubles: RefCell<steward::Troubles>,
     mark_error: RefCell<Option<String>>,
     cluster_acls: watch::Sender<Arc<Acls>>,
@@ -171,7 +169,6 @@ impl Joined {
                 self.stay_registered(),
                 self.keep_seats(),
                 self.keep_marks(),
-                self.keep_tails_short(),
                 self.keep_in_line(),
                 self.keep_reading(),
             )
@@ -205,12 +202,6 @@ impl Joined {
             while self.jobs.borrow_mut().try_join_next().is_some() {}
             tokio::time::sleep(if is_alone { 10 * NEWS_INTERVAL } else { NEWS_INTERVAL }).await;
         }
-    }
-
-    /// What removes all tails, while no shard uses any. That waits for the disk.
-    pub fn tail_remover(&self) -> impl FnOnce() -> Result<(), LogError> + Send + use<> {
-        let tails = Arc::clone(&self.tails);
-        move || tails.remove_all()
     }
 }
 

@@ -20,14 +20,14 @@ use kafka_protocol::messages::{
     FetchRequest, FetchResponse, ListOffsetsRequest, ListOffsetsResponse, WriteTxnMarkersRequest,
     WriteTxnMarkersResponse,
 };
-use kmirror_io::{Closer, Pool};
+use kmirror_io::Closer;
 use tokio::sync::Notify;
 
 use super::Site;
 use crate::destination::kafka::guard::{self, Position, Replica, Verdict};
 use crate::destination::kafka::{Ask, Image, Place, Replicas, Seat, group};
 use crate::id::Id;
-use crate::log::{Cursor, Pace, ReadError, ReadRequest};
+use crate::log::ReadRequest;
 use crate::protocol::LATEST;
 use crate::server::fetch::refusal;
 
@@ -43,7 +43,6 @@ pub(super) fn identity(request: &FetchRequest) -> Option<(i32, i64)> {
 /// What one follower's connection keeps between fetches.
 #[derive(Default)]
 pub(super) struct Reader {
-    cursors: HashMap<Place, Cursor>,
     /// The high watermark and the log start that it was last told.
     told: HashMap<Place, (i64, i64)>,
     changed: Arc<Notify>,
@@ -123,7 +122,6 @@ impl Reader {
     pub(super) async fn fetch(
         &mut self,
         site: &Site,
-        pool: &Pool,
         client: Closer,
         follower: (i32, i64),
         request: &FetchRequest,
@@ -135,7 +133,7 @@ impl Reader {
         loop {
             seats.mark_unchanged();
             self.judge_all(site, follower, &mut all).await;
-            self.read(site, pool, &mut all, request.max_bytes.max(0) as usize).await;
+            self.read(site, &mut all, request.max_bytes.max(0) as usize).await;
             // Consumers read from the followers, and see a record once those know that it is committed.
             let is_news = |one: &Wanted| {
                 one.seat.is_some() && self.told.get(&one.place) != Some(&watermarks(&one.answer))
@@ -151,7 +149,7 @@ impl Reader {
             }
         }
         if self.told.len() > 2 * all.len() {
-            (self.told, self.cursors) = Default::default();
+            self.told.clear();
         }
         self.told.extend(all.iter().map(|one| (one.place, watermarks(&one.answer))));
         let mut answers = all.into_iter().map(|one| one.answer.with_partition_index(one.place.1));
@@ -187,7 +185,7 @@ impl Reader {
         }
     }
 
-    async fn read(&mut self, site: &Site, pool: &Pool, all: &mut [Wanted<'_>], mut room: usize) {
+    async fn read(&self, site: &Site, all: &mut [Wanted<'_>], mut room: usize) {
         let (mut relayed, mut is_first) = (Vec::new(), true);
         for one in all {
             let Some(seat) = &one.seat else { continue };
@@ -208,22 +206,10 @@ impl Reader {
                 relayed.extend(seat.supplier(offset).map(|id| (id, one)));
                 continue;
             }
-            let cursor = self.cursors.entry(one.place).or_default();
-            let read = match seat.log.read(request, cursor, Pace::Instant) {
-                Err(ReadError::Cold) => {
-                    let (log, mut lent) = (Arc::clone(&seat.log), std::mem::take(cursor));
-                    let read;
-                    (read, *cursor) =
-                        pool.run(move || (log.read(request, &mut lent, Pace::Patient), lent)).await;
-                    read
-                }
-                read => read,
-            };
-            match read {
-                Ok(read) => one.answer.records = Some(read.records),
-                Err(ReadError::Log(error)) => tracing::error!("{error}"),
+            one.answer.records = seat.log.read_tail(request);
+            if one.answer.records.is_none() {
                 // The tail or the log start has just moved on.
-                Err(_) => self.changed.notify_one(),
+                self.changed.notify_one();
             }
             (room, is_first) = (room.saturating_sub(one.len()), is_first && one.len() == 0);
         }

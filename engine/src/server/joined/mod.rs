@@ -173,13 +173,7 @@ impl Peer {
                         .with_error_code(ResponseError::FetchSessionIdNotFound.code())
                 } else if let Some(follower) = followers::identity(&request) {
                     self.require_broker().await?;
-                    let fetch = self.reader.fetch(
-                        &site,
-                        &self.service.pool,
-                        self.stream.closer(),
-                        follower,
-                        &request,
-                    );
+                    let fetch = self.reader.fetch(&site, self.stream.closer(), follower, &request);
                     raw.hold(&self.service, fetch).await?
                 } else {
                     clients::redirect(&site, &mut self.upstream, request, version).await?
