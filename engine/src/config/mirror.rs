@@ -77,8 +77,8 @@ impl MirrorConfig {
             fetch_bytes_max: read.number("fetch.max.bytes", 1..=BYTES_MAX)?.unwrap_or(50 << 20),
             partition_fetch_bytes_max: read
                 .number("max.partition.fetch.bytes", 1..=BYTES_MAX)?
-                .unwrap_or(32 << 20),
-            backlog_lanes: read.number("mirror.num.replica.fetchers", 1..=64)?.unwrap_or(4),
+                .unwrap_or(50 << 20),
+            backlog_lanes: read.number("mirror.num.replica.fetchers", 1..=64)?.unwrap_or(8),
             groups_include: read.parse("mirror.groups.include", str::parse)?,
             groups_exclude: read.parse("mirror.groups.exclude", str::parse)?,
             acl_include: read.parse("mirror.acl.include", str::parse)?,

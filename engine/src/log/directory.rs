@@ -175,6 +175,11 @@ impl DataDirectory {
         }
     }
 
+    /// Waits until so much has been written that a sync should not wait for its time.
+    pub async fn sync_due(&self) {
+        self.settings.space.sync_due().await;
+    }
+
     /// Removes the files of partitions whose logs are retired or not open. It waits for the disk.
     pub fn remove_logs(
         &self,

@@ -23,6 +23,8 @@ use crate::batch::{Batch, HEADER_SIZE, Header};
 use crate::clock;
 use crate::id::Id;
 
+const READ_AHEAD_BYTES: usize = 4 << 20;
+
 impl Log {
     /// Opens or creates the log in `directory`. It waits for the disk.
     ///
@@ -127,18 +129,32 @@ fn replay(path: &Path, summary: &mut Summary) -> Result<bool, LogError> {
     };
     let at_ms = clock::to_ms(metadata.modified().context("open", path)?);
     let bytes = Frozen::open(path).context("open", path)?;
-    while let Some(batch) = next_intact(&bytes, summary, at_ms).context("read", path)? {
+    let mut loaded_end = synced_size;
+    // Batch by batch, each small read would wait for the one before.
+    let mut load = |end: usize| {
+        if end.min(bytes.len()) <= loaded_end {
+            return Ok(());
+        }
+        let range = loaded_end..bytes.len().min(end + READ_AHEAD_BYTES);
+        loaded_end = range.end;
+        bytes.load(range)
+    };
+    while let Some(batch) = next_intact(&bytes, &mut load, summary, at_ms).context("read", path)? {
         summary.add(&batch);
     }
     Ok(true)
 }
 
-fn next_intact(bytes: &Frozen, summary: &Summary, at_ms: i64) -> std::io::Result<Option<Appended>> {
+fn next_intact(
+    bytes: &Frozen,
+    mut load: impl FnMut(usize) -> std::io::Result<()>,
+    summary: &Summary,
+    at_ms: i64,
+) -> std::io::Result<Option<Appended>> {
     let position = summary.active.size;
-    let load = |len: usize| bytes.load(position..bytes.len().min(position + len));
-    load(HEADER_SIZE)?;
+    load(position + HEADER_SIZE)?;
     let Ok(Some(header)) = Header::parse(&bytes[position..]) else { return Ok(None) };
-    load(header.size)?;
+    load(position + header.size)?;
     let intact = || {
         let batch = Batch { header, bytes: bytes.get(position..position + header.size)? };
         // Only a segment's first batch can hold the log start. The CRC does not cover the offset.

@@ -1,9 +1,11 @@
-//! Keeps records from taking the last of the disk. Indexes, checkpoints and the node's state need it.
+//! Meters the records that a node writes. They must not take the last of the disk, which indexes,
+//! checkpoints and the node's state need, nor get far ahead of the checkpoints.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use kmirror_io::disk;
+use tokio::sync::Notify;
 
 use super::error::{Context, LogError};
 
@@ -11,16 +13,32 @@ const HEADROOM_BYTES: u64 = 32 << 20;
 /// The disk is measured again after this much has been written.
 const ALLOWANCE_MAX: u64 = 4 << 20;
 
-/// What all logs of a node may still write before the disk is measured again.
+/// Recovery reads what has not been synced, so this bounds its time.
+const SYNC_STEP_BYTES: u64 = 256 << 20;
+
+/// It is shared by all logs of a node.
 #[derive(Debug, Default)]
-pub struct Space(AtomicU64);
+pub struct Space {
+    /// What may still be written before the disk is measured again.
+    allowance: AtomicU64,
+    written: AtomicU64,
+    sync_due: Notify,
+}
 
 impl Space {
+    pub(super) async fn sync_due(&self) {
+        self.sync_due.notified().await;
+    }
+
     /// Fails if `len` more bytes in the file at `path` would use the headroom.
     pub(super) fn claim(&self, len: usize, path: &Path) -> Result<(), LogError> {
         let len = len as u64;
+        if self.written.fetch_add(len, Ordering::Relaxed) % SYNC_STEP_BYTES + len >= SYNC_STEP_BYTES
+        {
+            self.sync_due.notify_one();
+        }
         if self
-            .0
+            .allowance
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))
             .is_err()
         {
@@ -28,7 +46,7 @@ impl Space {
                 .context("measure the disk of", path)?
                 .free
                 .checked_sub(HEADROOM_BYTES + len);
-            self.0.store(spare.unwrap_or(0).min(ALLOWANCE_MAX), Ordering::Relaxed);
+            self.allowance.store(spare.unwrap_or(0).min(ALLOWANCE_MAX), Ordering::Relaxed);
             spare.ok_or_else(|| LogError::DiskFull(path.into()))?;
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The work that goes on in the background for as long as the node runs: syncs, retention, compaction.
 
 use std::collections::HashSet;
+use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -33,27 +34,30 @@ impl Standalone {
                 })
             })
         };
+        let sync = |node: &Self| log::sync(&node.logs(), Thoroughness::Routine);
+        let retain = move |node: &Self| node.apply_retention(delay_ms);
         tokio::join!(
-            self.repeat("sync", config.flush_interval, |node| log::sync(
-                &node.logs(),
-                Thoroughness::Routine
-            )),
-            self.repeat("apply retention", config.retention_check_interval, move |node| node
-                .apply_retention(delay_ms)),
-            self.repeat("compact", config.cleaner_backoff, clean),
+            self.repeat("sync", config.flush_interval, || self.directory.sync_due(), sync),
+            self.repeat("apply retention", config.retention_check_interval, pending, retain),
+            self.repeat("compact", config.cleaner_backoff, pending, clean),
         );
     }
 
-    async fn repeat(
+    /// Runs `round` at each `interval`, and whenever `early` ends.
+    async fn repeat<F: Future<Output = ()>>(
         &self,
         action: &str,
         interval: Duration,
+        early: impl Fn() -> F,
         round: impl Fn(&Self) -> Vec<LogError> + Send + Sync + 'static,
     ) {
         let mut ticks = clock::ticks(interval);
         let (round, mut reported) = (Arc::new(round), HashSet::new());
         loop {
-            ticks.tick().await;
+            tokio::select! {
+                _ = ticks.tick() => {}
+                () = early() => {}
+            }
             let (node, round, busy) =
                 (self.clone(), Arc::clone(&round), Arc::clone(&self.upkeep).read_owned().await);
             let errors = self.pool.run(move || (round(&node), drop(busy)).0).await;
