@@ -163,3 +163,27 @@ fn a_write_past_a_lifted_fence_fails_the_partition_and_is_saved_before_it_is_cut
     assert_same_topic(&origin, &copy, topic);
     node.stop();
 }
+
+#[test]
+fn a_reassignment_that_kafka_can_never_finish_does_not_hold_up_a_failover() {
+    let (mut kafka, topic) = (Site::take(), "joined-jammed");
+    let (source, origin) = source_with(topic, 1);
+    origin.fill(topic, 10, 10);
+    let node = guest(&kafka, NODE).set("default.replication.factor", "2");
+    let (mut node, copy) = (node.mirror(source.address(), topic).start(), kafka.client());
+    node.wait_for_offset(topic, 0, 10);
+    node.stop();
+    let stock =
+        wait_for_placements(&copy, topic, |one| one.leader < Some(NODE))[0].replicas[1..].to_vec();
+    let other = STOCK.into_iter().find(|id| !stock.contains(id)).unwrap();
+    kafka.broker_mut(other).stop();
+    // Kafka now has the third broker both among those to add and among those to remove.
+    copy.reassign(topic, 0, &[stock[0], stock[1], other]);
+    copy.reassign(topic, 0, &stock);
+
+    node.start();
+    node.change("failover --mirror default --all");
+    wait_for_placements(&copy, topic, |one| one.replicas == stock);
+    assert_same_topic(&origin, &copy, topic);
+    node.stop();
+}

@@ -50,6 +50,7 @@ pub struct Plan {
     pub configure: Vec<(Arc<str>, Edits)>,
     pub deny: Vec<(Arc<str>, bool)>,
     pub homes: Vec<(Place, Option<Vec<i32>>)>,
+    /// An empty list of replicas calls a reassignment off.
     pub assign: Vec<(TopicPartition, Vec<i32>)>,
     /// As `assign`, for partitions of other topics.
     pub evict: Vec<(TopicPartition, Vec<i32>)>,
@@ -110,6 +111,7 @@ pub fn plan(at: &Situation<'_>) -> Plan {
     };
     for topic in at.image.topics() {
         match at.wishes.get(&topic.name).filter(|wish| wish.is_for(topic)) {
+            wish if planner.unjam(topic, wish.is_some()) => {}
             Some(wish) if wish.failed_over => planner.hand_over(wish, topic),
             Some(wish) => planner.hold(wish, topic),
             // Another node may know of a mirror that this one has yet to read about.
@@ -170,6 +172,31 @@ impl<'a, F: FnOnce() -> Placer<'a>> Planner<'a, F> {
         {
             self.plan.homes.push((partition.place(), None));
         }
+    }
+
+    /// Kafka keeps a reassignment's list of new replicas when another replaces it and adds none. It then
+    /// waits for ever for a replica that it is also to remove. Returns whether one is being called off.
+    fn unjam(&mut self, topic: &TopicImage, is_mirrored: bool) -> bool {
+        let (image, mut is_busy) = (self.at.image, false);
+        for partition in &topic.partitions {
+            let is_new = |id: &i32| partition.adding_replicas.contains(id);
+            let mut jammed = partition.removing_replicas.iter().filter(|id| is_new(id));
+            // The new replicas lose their logs, so an old one has to be in sync.
+            if !jammed.any(|&id| is_mirrored || !image.is_stock(id))
+                || image.stock(&partition.isr).iter().all(is_new)
+                || !self.is_responsible(partition)
+            {
+                continue;
+            }
+            let (place, stock) = (partition.place(), self.stock(partition));
+            if is_mirrored && stock.iter().any(is_new) && !self.at.homes.contains_key(&place) {
+                self.plan.homes.push((place, Some(stock)));
+            } else {
+                self.plan.assign.push((topic.name_of(partition), Vec::new()));
+            }
+            is_busy = true;
+        }
+        is_busy
     }
 
     fn hold(&mut self, wish: &Wish, topic: &TopicImage) {

@@ -339,7 +339,7 @@ impl Joined {
                     partition,
                     ReassignablePartition::default()
                         .with_partition_index(partition.partition)
-                        .with_replicas(Some(ids(replicas))),
+                        .with_replicas(Some(ids(replicas)).filter(|ids| !ids.is_empty())),
                 )
             });
             let topics = by_topic(partitions).into_iter().map(|(name, partitions)| {
