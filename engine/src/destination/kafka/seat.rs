@@ -75,6 +75,11 @@ impl Seat {
         !self.has_ended.load(Ordering::Relaxed)
     }
 
+    /// Whether the end of what is committed is at least what any earlier leader has said.
+    pub fn has_caught_up(&self) -> bool {
+        self.tenure().has_caught_up()
+    }
+
     /// See [`guard::restart_range`].
     pub fn restart_range(&self, follower: i32) -> Option<(i64, i64)> {
         guard::restart_range(&self.log.outline(), self.tenure().restarting_at(follower))

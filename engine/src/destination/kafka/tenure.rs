@@ -71,6 +71,11 @@ impl Tenure {
         self.high_watermark
     }
 
+    /// Until then, an earlier leader may have told clients of a higher watermark.
+    pub fn has_caught_up(&self) -> bool {
+        self.high_watermark >= self.first_offset
+    }
+
     pub fn partition_epoch(&self) -> i32 {
         self.members.partition_epoch
     }
@@ -325,6 +330,15 @@ mod tests {
         rig.0.handle_members(members(&[1], 2, 1), rig.1);
         assert_eq!(rig.fetch(0, 1, 30, 30), 15);
         assert!(rig.0.trouble().unwrap().contains("needs 2"));
+    }
+
+    #[test]
+    fn the_high_watermark_is_not_final_until_it_is_where_the_log_was_taken_over() {
+        let mut rig = Rig::new(&[1, 2], 1);
+        rig.fetch(0, 1, 10, 10);
+        assert!(!rig.0.has_caught_up());
+        rig.fetch(0, 2, 10, 10);
+        assert!(rig.0.has_caught_up());
     }
 
     #[test]

@@ -156,7 +156,10 @@ pub(super) async fn list_offsets(
                 .and_then(|seat| {
                     let bounds = seat.log.bounds().replicated();
                     let end = if request.isolation_level == 1 { bounds.stable } else { bounds.end };
-                    if asked.timestamp == LATEST {
+                    // The end must not go back (KIP-207). Clients of every version retry on this error.
+                    if asked.timestamp == LATEST && !seat.has_caught_up() {
+                        return Err(ResponseError::LeaderNotAvailable);
+                    } else if asked.timestamp == LATEST {
                         return Ok(answer
                             .clone()
                             .with_offset(end)
