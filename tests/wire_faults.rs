@@ -1,13 +1,14 @@
 //! Fetch responses that are damaged on their way from a real broker.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use kafka_protocol::messages::ApiKey;
 use kmirror_harness::{
     Action, Isolation, NewRecord, Proxy, Response, assert_mirrored, assert_same_batches,
 };
 
-use crate::fixtures::{mirror, source_with};
+use crate::fixtures::{mirror, numbered, source_with};
 
 /// The value that the proxy looks for.
 const TARGET: &str = "the record to damage";
@@ -42,6 +43,58 @@ fn flip_bit(response: &mut Response, at: usize) -> Action {
 #[test]
 fn a_batch_with_a_flipped_bit_is_fetched_again() {
     assert_copy_survives("flipped", 1, flip_bit);
+}
+
+/// Where the last of `numbers` ends, if they follow each other in a response.
+fn find_numbers(response: &Response, numbers: &[i64]) -> Option<usize> {
+    let bytes: Vec<_> = numbers.iter().flat_map(|number| number.to_be_bytes()).collect();
+    let start = response.bytes.windows(bytes.len()).position(|window| window == bytes);
+    start.map(|start| start + bytes.len() - 1)
+}
+
+/// Flips the lowest bit of the first byte that `locate` finds, while batches of ten records are copied:
+/// three at once, and then two more one by one.
+fn assert_flipped_offset_is_harmless(topic: &str, locate: fn(&Response) -> Option<usize>) {
+    let (kafka, source) = source_with(topic, 1);
+    let producer = source.producer(&[]);
+    let write = |count| (0..count).for_each(|_| _ = producer.send(topic, 0, numbered(10)));
+    write(3);
+    let (proxy, is_flipped) = (Proxy::start(&kafka), Arc::new(AtomicBool::new(false)));
+    let flag = is_flipped.clone();
+    proxy.intercept(move |response| match locate(response) {
+        Some(at) if !flag.swap(true, Ordering::Relaxed) => flip_bit(response, at),
+        _ => Action::Forward,
+    });
+    let node = mirror(proxy.address(), topic).start();
+    for end in [30, 40] {
+        node.wait_for_offset(topic, 0, end);
+        write(1);
+    }
+    assert_mirrored(&source, &node, topic);
+    assert!(is_flipped.load(Ordering::Relaxed));
+}
+
+#[test]
+fn a_flipped_log_start_in_a_fetch_hides_nothing() {
+    // It follows the high watermark and the last stable offset.
+    assert_flipped_offset_is_harmless("flipped-start", |response| {
+        find_numbers(response, &[40, 40, 0])
+    });
+}
+
+#[test]
+fn a_flipped_log_start_before_the_first_copy_skips_nothing() {
+    // It follows a timestamp of -1.
+    assert_flipped_offset_is_harmless("flipped-first", |response| {
+        find_numbers(response, &[-1, 0]).filter(|_| response.api_key == ApiKey::ListOffsets as i16)
+    });
+}
+
+#[test]
+fn a_flipped_base_offset_misplaces_nothing() {
+    assert_flipped_offset_is_harmless("flipped-base", |response| {
+        find_numbers(response, &[10]).filter(|_| response.is_fetch())
+    });
 }
 
 #[test]

@@ -33,6 +33,17 @@ impl<T: Clone> Answers<T> {
     }
 }
 
+impl Answers<i64> {
+    /// For each partition, the lesser of two answers.
+    pub fn least(self, other: &Self) -> Self {
+        let both = self.0.into_iter().map(|(partition, offset)| {
+            let least = offset.and_then(|offset| Ok(offset.min(other.get(&partition)?)));
+            (partition, least)
+        });
+        Self(both.collect())
+    }
+}
+
 /// `items` under the names of their topics, as requests list them.
 pub fn by_topic<'a, T>(
     items: impl Iterator<Item = (&'a TopicPartition, T)>,

@@ -6,9 +6,10 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use super::doubts::list_starts;
 use super::router::Router;
 use crate::client::{ClientError, Connection};
-use crate::protocol::{EARLIEST, LATEST};
+use crate::protocol::LATEST;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
@@ -40,7 +41,8 @@ async fn poll(
             .map(|(slot, leader)| (slot.assignment.partition.clone(), *leader))
             .collect();
         let ends = connection.list_offsets(&asked, LATEST).await?;
-        let starts = connection.list_offsets(&asked, EARLIEST).await?;
+        let known = slots.iter().map(|(slot, _)| slot.assignment.log.bounds().start);
+        let starts = list_starts(&mut connection, &asked, known).await?;
         for (slot, leader) in slots {
             let (partition, log) = (&slot.assignment.partition, &slot.assignment.log);
             if slot.progress.borrow().followed_leader() != Some(leader) {

@@ -11,6 +11,7 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, Forgot
 use tokio::sync::Notify;
 use uuid::Uuid;
 
+use super::doubts::Claim;
 use super::progress::{Limiter, Progress, Role, Route};
 use super::router::{Router, Slot};
 use super::session::{Ask, Changes, Session};
@@ -59,6 +60,7 @@ pub(super) struct Members {
     pub(super) unplaced: HashMap<TopicPartition, Leader>,
     /// Those that have not been fetched from this leader yet.
     pub(super) unchecked: HashMap<TopicPartition, Ask>,
+    pub(super) claims: Vec<Claim>,
     pub(super) names: HashMap<Uuid, Arc<str>>,
     /// Those that will move here before the next request.
     invited: HashMap<TopicPartition, Rc<Slot>>,
@@ -207,6 +209,7 @@ impl Driver<'_> {
     async fn drive(mut self) -> Result<(), ClientError> {
         let version_max = self.connection.version::<FetchRequest>()?;
         loop {
+            self.confirm_starts().await?;
             let has_work = !self.lane.members.borrow().session.is_empty();
             let allowance = if self.lane.key.throttled && has_work {
                 self.wait_for_turn().await

@@ -12,6 +12,7 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{
 use kafka_protocol::messages::{FetchRequest, OffsetForLeaderEpochRequest};
 
 use super::Finding;
+use super::doubts::list_starts;
 use super::lane::{Driver, request};
 use super::receive::lost_tail;
 use super::router::{Router, Slot};
@@ -19,7 +20,7 @@ use super::session::{Ask, Changes};
 use crate::batch::Header;
 use crate::client::{Answers, ClientError, by_topic, explain};
 use crate::id::TopicPartition;
-use crate::protocol::{EARLIEST, FETCH_FLEXIBLE, FETCH_TOPIC_IDS, LATEST, string};
+use crate::protocol::{FETCH_FLEXIBLE, FETCH_TOPIC_IDS, LATEST, string};
 use crate::state::Remedy;
 use kafka_protocol::ResponseError;
 
@@ -49,7 +50,8 @@ impl Driver<'_> {
             .iter()
             .map(|(slot, leader)| (slot.assignment.partition.clone(), *leader))
             .collect();
-        let starts = self.connection.list_offsets(&partitions, EARLIEST).await?;
+        let copy_ends = asked.iter().map(|(slot, _)| slot.assignment.log.bounds().end);
+        let starts = list_starts(&mut self.connection, &partitions, copy_ends).await?;
         let ends = self.connection.list_offsets(&partitions, LATEST).await?;
         for (slot, leader) in asked {
             let partition = &slot.assignment.partition;

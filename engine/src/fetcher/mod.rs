@@ -5,6 +5,7 @@
 //!   so partitions with a backlog get lanes of their own and do not delay those that are live.
 //! - `Progress` and `Session` decide, without I/O, where a partition belongs and what to ask for.
 
+mod doubts;
 mod followers;
 mod lane;
 mod lookup;

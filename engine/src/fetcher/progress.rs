@@ -323,6 +323,10 @@ impl Progress {
         let Some(high_watermark) = self.high_watermark else { return };
         let log = log.replicated();
         self.contact_at = self.contact_at.max(Some(answered_at));
+        // A higher one was damaged on its way, or has been taken back. It would never be reached.
+        while self.targets.pop_back_if(|last| last.0 < sent_at && last.1 > high_watermark).is_some()
+        {
+        }
         let crowded = self.targets.len() == TARGETS_MAX;
         match self.targets.back_mut() {
             Some(last) if last.0 >= sent_at => {}
@@ -519,6 +523,14 @@ mod tests {
         assert_eq!(rig.status(1000).complete_at, None);
         rig.answer(2000, 90, 90, log(85, 85));
         assert_eq!(rig.status(2000).complete_at, Some(rig.at(1000)));
+    }
+
+    #[test]
+    fn one_high_watermark_that_is_far_too_high_does_not_hold_the_recovery_point_for_good() {
+        let mut rig = Rig::led();
+        rig.answer(0, 50 | 1 << 40, 50, log(50, 50));
+        rig.answer(1000, 60, 60, log(60, 60));
+        assert_eq!(rig.status(1000).complete_at, Some(rig.at(1000)));
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
 
+use super::doubts::excuse_gap;
 use super::lane::Driver;
 use super::progress::Role;
 use super::router::{Router, Slot, TICK};
@@ -226,7 +227,7 @@ impl Driver<'_> {
     /// Acts on a partition's whole answer.
     fn conclude(&self, current: Current, tail: PartitionTail) {
         let Current { slot, ask, head, appended } = current;
-        let (router, now) = (self.router, Instant::now());
+        let (router, now, appended) = (self.router, Instant::now(), appended.or_else(excuse_gap));
         slot.receiving.set(false);
         if self.changes_replica(&slot, &head, tail.diverging_epoch.is_none() && appended.is_ok()) {
             return;
@@ -262,7 +263,7 @@ impl Driver<'_> {
                 Err(AppendError::Log(error @ (LogError::DiskFull(_) | LogError::Io { .. }))),
             ) => {
                 // What the source has deleted can make room.
-                slot.assignment.log.advance_start(head.log_start_offset.min(ask.offset));
+                self.claim_start(&slot, ask.leader_epoch, head.log_start_offset.min(ask.offset));
                 router.retry(&slot, error)
             }
             (None, None, Err(AppendError::Log(error))) => {
@@ -286,7 +287,7 @@ impl Driver<'_> {
             {
                 router.retry(&slot, "the source answers with offsets that contradict each other");
             }
-            (None, None, Ok(())) => self.take_offsets(&slot, head, now),
+            (None, None, Ok(())) => self.take_offsets(&slot, ask, head, now),
         }
     }
 
@@ -309,10 +310,10 @@ impl Driver<'_> {
     }
 
     /// Acts on a good answer, whose records are in the log.
-    fn take_offsets(&self, slot: &Rc<Slot>, head: PartitionHead, now: Instant) {
+    fn take_offsets(&self, slot: &Rc<Slot>, ask: Ask, head: PartitionHead, now: Instant) {
         let (log, key) = (&slot.assignment.log, self.lane.key);
         if key.role != Role::Follower {
-            log.advance_start(head.log_start_offset);
+            self.claim_start(slot, ask.leader_epoch, head.log_start_offset);
         }
         slot.progress.borrow_mut().handle_answer(
             head.high_watermark,
@@ -361,6 +362,8 @@ fn check_header(current: &Current, header: &Header, expected: i64) -> Result<(),
         Err(BatchError::Invalid("base offset"))
     } else if current.ask.leader_epoch >= 0 && header.leader_epoch > current.ask.leader_epoch {
         Err(BatchError::Invalid("leader epoch"))
+    } else if header.base_offset > expected {
+        current.slot.gaps.check(header.base_offset)
     } else {
         Ok(())
     }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::doubts::Gaps;
 use super::followers::watch_leader;
 use super::lane::{Lane, LaneKey};
 use super::progress::{Progress, Route, Status};
@@ -29,6 +30,7 @@ pub(super) struct Slot {
     pub(super) lane: Cell<Option<LaneKey>>,
     /// Whether its lane is in the middle of its answer.
     pub(super) receiving: Cell<bool>,
+    pub(super) gaps: Gaps,
 }
 
 pub(super) struct Router {
@@ -133,6 +135,7 @@ impl Router {
                 topic_id: Cell::default(),
                 lane: Cell::default(),
                 receiving: Cell::default(),
+                gaps: Gaps::default(),
             };
             self.slots.borrow_mut().insert(partition, Rc::new(slot));
         }
