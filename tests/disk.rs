@@ -1,23 +1,13 @@
 //! A disk that fills up.
 
 use std::fs;
-use std::io::ErrorKind;
-use std::path::PathBuf;
 
-use kmirror_harness::{Isolation, Node, RawBatch, Wire, assert_mirrored, wait_for, wait_for_copy};
+use kmirror_harness::{Isolation, RawBatch, Wire, assert_mirrored, wait_for, wait_for_copy};
 
 use crate::checks::{committed_values, write_once};
 use crate::fixtures::{self, blank_node, mirror, source_with};
 
 const DISK_MEBIBYTES: u64 = 128;
-
-/// Takes all the space that is left, and returns the file that has it.
-fn fill_disk(node: &Node) -> PathBuf {
-    let ballast = node.disk().join("ballast");
-    let error = fs::write(&ballast, vec![0; (DISK_MEBIBYTES as usize) << 20]).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::StorageFull);
-    ballast
-}
 
 #[test]
 fn a_full_disk_holds_the_copy_and_clears_by_itself() {
@@ -29,7 +19,7 @@ fn a_full_disk_holds_the_copy_and_clears_by_itself() {
         .start();
     assert_mirrored(&source, &node, "full");
 
-    let ballast = fill_disk(&node);
+    let ballast = node.fill_disk();
     source.fill("full", 1500, 10_000);
     let status = node.wait_for_status("full", 0, |status| status.error_has("disk is full"));
     assert!(status.is("MIRRORING") && status.lag != Some(0), "{status:?}");
@@ -51,7 +41,7 @@ fn a_failover_on_a_full_disk_still_cuts_saves_and_aborts() {
     source.create_topic("cramped-bulk", 1, &[]);
     let node = mirror(kafka.address(), "cramped.*").small_disk(DISK_MEBIBYTES).start();
     node.wait_for_offset("cramped", 0, 9);
-    let ballast = fill_disk(&node);
+    let ballast = node.fill_disk();
     source.fill("cramped-bulk", 1500, 10_000);
     node.wait_for_status("cramped-bulk", 0, |status| status.error_has("disk is full"));
 
@@ -71,7 +61,7 @@ fn a_failover_on_a_full_disk_still_cuts_saves_and_aborts() {
 fn a_write_that_does_not_fit_is_refused_and_leaves_no_trace() {
     let node = blank_node().small_disk(DISK_MEBIBYTES).start();
     node.client().create_topic("orders", 1, &[]);
-    let ballast = fill_disk(&node);
+    let ballast = node.fill_disk();
     let batch = RawBatch::of(&[&"x".repeat(900_000)]).encode();
     let mut wire = Wire::connect(node.address());
     let answers = (0..DISK_MEBIBYTES * 2).map(|_| wire.produce("orders", 0, &batch));
@@ -97,7 +87,7 @@ fn segments_that_the_source_has_deleted_give_way_when_the_disk_is_full() {
     wait_for_copy(&source, &node, "reclaimed");
 
     // First, or the ballast would take the space as it is freed.
-    fill_disk(&node);
+    node.fill_disk();
     source.fill("reclaimed", 500, 10_000);
     node.wait_for_status("reclaimed", 0, |row| {
         row.error_message.as_ref().is_some_and(|error| error.contains("full"))

@@ -14,6 +14,7 @@ mod export;
 mod failback;
 mod failover;
 mod failures;
+mod fault_runs;
 mod fidelity;
 mod fixtures;
 mod guarded;

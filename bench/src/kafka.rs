@@ -1,15 +1,14 @@
 //! Stock brokers, set up for speed.
 
-use std::fs::{self, OpenOptions};
-use std::io::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use kmirror_harness::{
-    Authority, Broker, Client, Cluster, ClusterBuilder, Release, Settings, wait_until,
+    Authority, Broker, Client, Cluster, ClusterBuilder, Relay, Release, Settings, wait_until,
 };
 
-use crate::link::{Link, Relay};
+use crate::link::Link;
 
 /// The collector and heap limit of `kafka-server-start.sh`, with every compiler tier.
 const BROKER_JVM: [&str; 4] =
@@ -92,7 +91,7 @@ impl Kafka {
             builder = certify(builder, authority)?;
         }
         let mut cluster = builder.start();
-        let relay = route.link.map(|link| put_behind(link, cluster.broker_mut(1))).transpose()?;
+        let relay = route.link.map(|link| put_behind(link, cluster.broker_mut(1)));
         Ok(Self { cluster, route, authority, relay })
     }
 
@@ -134,18 +133,13 @@ fn certify(builder: ClusterBuilder, authority: &Authority) -> Result<ClusterBuil
 }
 
 /// Has `broker` advertise the far end of a link. Its ports are known only once it has started.
-fn put_behind(link: Link, broker: &mut Broker) -> Result<Relay> {
-    let relay = Relay::start(link, broker.listener(COPY_LISTENER))?;
+fn put_behind(link: Link, broker: &mut Broker) -> Relay {
+    let relay = broker.start_relay(COPY_LISTENER);
+    relay.set_round_trip(link.round_trip);
+    relay.set_window(link.window_bytes);
     broker.stop();
-    let path = broker.data_dir().with_file_name("server.properties");
-    writeln!(
-        OpenOptions::new().append(true).open(path)?,
-        "advertised.listeners=PLAINTEXT://{},{COPY_LISTENER}://{}",
-        broker.address(),
-        relay.address()
-    )?;
     broker.start();
-    Ok(relay)
+    relay
 }
 
 /// Waits until `broker` has deleted its files of `topic`, so that the next run does not pay for it.

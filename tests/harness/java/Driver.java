@@ -99,6 +99,7 @@ public final class Driver {
         return switch (kind) {
             case "producer" -> new ProducerSession(config);
             case "consumer" -> new ConsumerSession(config);
+            case "reader" -> new ReaderSession(config);
             default -> new AdminSession(config);
         };
     }

@@ -31,7 +31,13 @@ final class ProducerSession implements Driver.Session {
         producer = new KafkaProducer<>(new HashMap<String, Object>(config), bytes, bytes);
         transactional = config.containsKey("transactional.id");
         if (transactional) {
-            producer.initTransactions();
+            try {
+                producer.initTransactions();
+            } catch (RuntimeException e) {
+                // It would go on trying, and fence the next producer of its ID.
+                producer.close(Duration.ZERO);
+                throw e;
+            }
         }
     }
 

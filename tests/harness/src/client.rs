@@ -119,7 +119,12 @@ pub struct Client {
 impl Client {
     /// Makes a client for `HOST:PORT`.
     pub fn connect(address: &str) -> Self {
-        Self { address: address.to_owned(), session: Session::open("admin", address, &[]) }
+        Self::connect_with(address, &[])
+    }
+
+    /// Like [`Self::connect`], with settings for the admin client.
+    pub fn connect_with(address: &str, config: Settings) -> Self {
+        Self { address: address.to_owned(), session: Session::open("admin", address, config) }
     }
 
     /// The bootstrap address.
@@ -221,8 +226,18 @@ impl Client {
 
     /// Moves a partition's log start up to `offset`.
     pub fn delete_records(&self, topic: &str, partition: i32, offset: i64) {
+        self.try_delete_records(topic, partition, offset).expect("the records are deleted");
+    }
+
+    /// Like [`Self::delete_records`], but returns the exception as text.
+    pub fn try_delete_records(
+        &self,
+        topic: &str,
+        partition: i32,
+        offset: i64,
+    ) -> Result<(), String> {
         let arguments = json!({ "topic": topic, "partition": partition, "offset": offset });
-        self.session.call("deleteRecords", arguments)
+        self.session.try_call("deleteRecords", arguments)
     }
 
     /// Limits what each of these client IDs may fetch, or with `None` lifts the limit.
@@ -237,8 +252,24 @@ impl Client {
 
     /// Starts moving a partition to `replicas`. Unlike the other calls, it does not wait.
     pub fn reassign(&self, topic: &str, partition: i32, replicas: &[i32]) {
+        self.try_reassign(topic, partition, replicas).expect("the reassignment is accepted");
+    }
+
+    /// Like [`Self::reassign`], but returns the exception as text.
+    pub fn try_reassign(
+        &self,
+        topic: &str,
+        partition: i32,
+        replicas: &[i32],
+    ) -> Result<(), String> {
         let arguments = json!({ "topic": topic, "partition": partition, "replicas": replicas });
-        self.session.call("reassign", arguments)
+        self.session.try_call("reassign", arguments)
+    }
+
+    /// Has a partition's first replica lead. Kafka refuses until that is in sync, and once it leads.
+    pub fn try_elect(&self, topic: &str, partition: i32) -> Result<(), String> {
+        let arguments = json!({ "topic": topic, "partition": partition });
+        self.session.try_call("electPreferredLeader", arguments)
     }
 
     /// Makes `leader`, which must be a replica, lead a partition.
@@ -247,16 +278,22 @@ impl Client {
         let mut replicas = placement().replicas;
         replicas.sort_by_key(|&replica| replica != leader);
         self.reassign(topic, partition, &replicas);
-        let elect = || {
-            // Kafka refuses until the replica is in sync, and again once it leads.
-            let arguments = json!({ "topic": topic, "partition": partition });
-            (self.session.try_call::<()>("electPreferredLeader", arguments).err(), placement())
-        };
+        let elect = || (self.try_elect(topic, partition).err(), placement());
         wait_for("the leader to move", elect, |(_, now)| now.leader == Some(leader));
     }
 
     /// Asks ListOffsets.
     pub fn list_offset(&self, topic: &str, partition: i32, spec: OffsetSpec) -> ListedOffset {
+        self.try_list_offset(topic, partition, spec).expect("the offset is listed")
+    }
+
+    /// Like [`Self::list_offset`], but returns the exception as text.
+    pub fn try_list_offset(
+        &self,
+        topic: &str,
+        partition: i32,
+        spec: OffsetSpec,
+    ) -> Result<ListedOffset, String> {
         let (time, isolation) = match spec {
             OffsetSpec::Latest(isolation) => (-1, isolation),
             OffsetSpec::Earliest => (-2, Isolation::Uncommitted),
@@ -266,7 +303,7 @@ impl Client {
         let isolation = isolation.name();
         let arguments =
             json!({ "topic": topic, "partition": partition, "time": time, "isolation": isolation });
-        self.session.call("listOffset", arguments)
+        self.session.try_call("listOffset", arguments)
     }
 
     /// A partition's log start offset.

@@ -10,8 +10,8 @@ use rustix::process::Signal;
 use crate::port::{Port, split_address};
 use crate::process::{Process, run, write_properties};
 use crate::release::LIGHT_JVM;
-use crate::wait::wait_for;
-use crate::{Client, Release, Scratch};
+use crate::wait::{wait_for, wait_until};
+use crate::{Client, Relay, Release, Scratch};
 
 /// What tests want of every broker: a quick start, quick reactions and no surprises.
 const DEFAULTS: [(&str, &str); 13] = [
@@ -42,6 +42,7 @@ pub struct ClusterBuilder {
     broker_properties: Vec<(i32, String, String)>,
     /// The name and protocol of each listener besides the plaintext one.
     listeners: Vec<(String, String)>,
+    relayed_listener: Option<String>,
     jvm_flags: Vec<String>,
     base_dir: PathBuf,
 }
@@ -75,6 +76,12 @@ impl ClusterBuilder {
     pub fn listener(mut self, name: &str, protocol: &str) -> Self {
         self.listeners.push((name.to_owned(), protocol.to_owned()));
         self
+    }
+
+    /// Like [`Self::listener`], for one whose clients are sent through [`Broker::relay`].
+    pub fn relayed_listener(mut self, name: &str, protocol: &str) -> Self {
+        self.relayed_listener = Some(name.to_owned());
+        self.listener(name, protocol)
     }
 
     /// Replaces the brokers' JVM flags, which by default trade peak speed for a quick start.
@@ -156,6 +163,7 @@ impl Cluster {
             properties: Vec::new(),
             broker_properties: Vec::new(),
             listeners: Vec::new(),
+            relayed_listener: None,
             jvm_flags: Vec::new(),
             base_dir: env::temp_dir(),
         };
@@ -237,6 +245,8 @@ impl Cluster {
         let first = self.brokers.len();
         for index in first..first + count {
             let mut broker = self.install(index as i32 + 1);
+            broker.relay =
+                self.settings.relayed_listener.as_ref().map(|name| broker.start_relay(name));
             broker.spawn();
             self.brokers.push(broker);
         }
@@ -251,6 +261,7 @@ impl Cluster {
     fn install(&self, id: i32) -> Broker {
         let broker = Broker {
             process: None,
+            relay: None,
             id,
             port: Port::reserve(),
             listeners: self
@@ -354,6 +365,7 @@ impl Drop for SharedCluster {
 /// One stock broker. It keeps its address and data across restarts.
 pub struct Broker {
     process: Option<Process>,
+    relay: Option<Relay>,
     id: i32,
     port: Port,
     listeners: Vec<(String, Port)>,
@@ -377,6 +389,24 @@ impl Broker {
     pub fn listener(&self, name: &str) -> &str {
         let found = self.listeners.iter().find(|(known, _)| known == name);
         found.expect("the cluster was built with that listener").1.address()
+    }
+
+    /// The link to its [`ClusterBuilder::relayed_listener`].
+    pub fn relay(&self) -> &Relay {
+        self.relay.as_ref().expect("the cluster was built with a relayed listener")
+    }
+
+    /// Starts a link to one of its further listeners, which it advertises from its next start on.
+    pub fn start_relay(&self, listener: &str) -> Relay {
+        let relay = Relay::start(self.listener(listener));
+        let mut config = fs::read_to_string(self.config_path()).expect("read a broker's settings");
+        config += &format!("advertised.listeners=PLAINTEXT://{}", self.address());
+        for (name, port) in &self.listeners {
+            let address = if name == listener { relay.address() } else { port.address() };
+            config += &format!(",{name}://{address}");
+        }
+        fs::write(self.config_path(), config + "\n").expect("write a broker's settings");
+        relay
     }
 
     /// The ID of its JVM.
@@ -408,6 +438,12 @@ impl Broker {
     /// Ends it with SIGKILL.
     pub fn kill(&mut self) {
         self.end(Signal::KILL);
+    }
+
+    /// Waits until a signal has ended it.
+    pub fn wait_for_end(&mut self) {
+        let mut process = self.process.take().expect("the broker was running");
+        wait_until("the broker to end", || !process.is_running());
     }
 
     /// Sends a signal that it survives, such as SIGSTOP.

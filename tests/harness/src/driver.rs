@@ -13,12 +13,13 @@ use crate::process::{Process, run};
 use crate::release::LIGHT_JVM;
 use crate::{Release, Scratch, Settings};
 
-const SOURCES: [(&str, &str); 5] = [
+const SOURCES: [(&str, &str); 6] = [
     ("Driver.java", include_str!("../java/Driver.java")),
     ("AdminSession.java", include_str!("../java/AdminSession.java")),
     ("ConsumerSession.java", include_str!("../java/ConsumerSession.java")),
     ("PartitionReader.java", include_str!("../java/PartitionReader.java")),
     ("ProducerSession.java", include_str!("../java/ProducerSession.java")),
+    ("ReaderSession.java", include_str!("../java/ReaderSession.java")),
 ];
 
 struct Driver {
@@ -46,11 +47,16 @@ static DRIVER: LazyLock<Driver> = LazyLock::new(|| {
     Driver { address: process.wait_for_line("driver at "), process, _classes: classes }
 });
 
+/// What the stock Java clients have logged.
+pub fn clients_log() -> String {
+    DRIVER.process.log()
+}
+
 /// One Java client. Dropping the session closes the client.
 pub(crate) struct Session(Mutex<BufReader<TcpStream>>);
 
 impl Session {
-    /// Makes a client of `kind`, `admin`, `consumer` or `producer`.
+    /// Makes a client of `kind`, `admin`, `consumer`, `reader` or `producer`.
     pub(crate) fn open(kind: &str, address: &str, settings: Settings) -> Self {
         Self::try_open(kind, address, settings).expect("the Java client starts")
     }

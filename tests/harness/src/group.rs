@@ -115,8 +115,18 @@ impl Client {
 
     /// What `group` has committed for a partition.
     pub fn last_commit(&self, group: &str, topic: &str, partition: i32) -> Option<Commit> {
+        self.try_last_commit(group, topic, partition).expect("the commits are listed")
+    }
+
+    /// Like [`Self::last_commit`], but returns the exception as text.
+    pub fn try_last_commit(
+        &self,
+        group: &str,
+        topic: &str,
+        partition: i32,
+    ) -> Result<Option<Commit>, String> {
         let arguments = json!({ "group": group, "topic": topic, "partition": partition });
-        self.session.call("lastCommit", arguments)
+        self.session.try_call("lastCommit", arguments)
     }
 
     /// The offset that `group` has committed for partition 0.

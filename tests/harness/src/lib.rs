@@ -32,7 +32,9 @@ mod process;
 mod producer;
 mod proxy;
 mod raw;
+mod reader;
 mod reaper;
+mod relay;
 mod release;
 mod segment;
 mod server;
@@ -46,6 +48,7 @@ pub use compare::{
     assert_mirrored, assert_same_batches, assert_same_logs, assert_same_records,
     assert_same_replica, assert_same_topic, assert_same_view, wait_for_copy,
 };
+pub use driver::clients_log;
 pub use exported::ExportedKafka;
 pub use group::{Commit, Member, MemberState};
 pub use kcat::{kcat, kcat_consume, kcat_read, kcat_write};
@@ -57,12 +60,14 @@ pub use process::{Outcome, run, run_briefly};
 pub use producer::{Load, NewRecord, Producer};
 pub use proxy::{Action, Proxy, Response};
 pub use raw::{RawBatch, now_ms};
+pub use reader::{Advance, Glimpse, Reader};
 pub use reaper::Scratch;
+pub use relay::{Damage, Relay, Spot};
 pub use release::{Release, Tool};
 pub use rustix::process::Signal;
 pub use segment::{Batch, files_with_extension, read_batches};
 pub use server::FakePeer;
-pub use wait::{PATIENCE, wait_for, wait_until};
+pub use wait::{PATIENCE, patience, set_patience, wait_for, wait_until};
 pub use wire::Wire;
 
 /// Kafka settings as pairs of key and value.

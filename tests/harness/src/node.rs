@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
+use std::{env, fs, io};
 
 use rustix::process::Signal;
 
@@ -19,6 +19,7 @@ pub struct NodeBuilder {
     /// The address of the cluster that it joins, and its own port for each listener of that.
     joined: Option<(String, Vec<(String, Port)>)>,
     launcher: Vec<String>,
+    disk_mebibytes: Option<u64>,
     arguments: Vec<String>,
     source_arguments: Vec<String>,
     mirror_config: Vec<(String, String)>,
@@ -51,9 +52,13 @@ impl NodeBuilder {
     }
 
     /// Has it join `cluster` as the broker `id`, on all of that cluster's listeners.
-    pub fn join(mut self, cluster: &Cluster, id: i32) -> Self {
-        let ports: Vec<_> =
-            cluster.listener_names().map(|name| (name.to_owned(), Port::reserve())).collect();
+    pub fn join(self, cluster: &Cluster, id: i32) -> Self {
+        self.join_on(cluster, id, &cluster.listener_names().collect::<Vec<_>>())
+    }
+
+    /// Like [`Self::join`], on the listeners with these `names` only.
+    pub fn join_on(mut self, cluster: &Cluster, id: i32, names: &[&str]) -> Self {
+        let ports: Vec<_> = names.iter().map(|&name| (name.to_owned(), Port::reserve())).collect();
         let listeners: Vec<_> =
             ports.iter().map(|(name, port)| format!("{name}://{}", port.address())).collect();
         self.joined = Some((cluster.address().to_owned(), ports));
@@ -86,19 +91,25 @@ impl NodeBuilder {
         self
     }
 
-    /// Gives the node a file system of `mebibytes` to itself, which lasts until it stops.
-    pub fn small_disk(self, mebibytes: u64) -> Self {
-        let script = format!(r#"mount -t tmpfs -o size={mebibytes}m tmpfs {DISK} && exec "$@""#);
-        self.launcher(&["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"])
+    /// Gives the node a file system of `mebibytes` to itself, which outlasts its restarts.
+    pub fn small_disk(mut self, mebibytes: u64) -> Self {
+        self.disk_mebibytes = Some(mebibytes);
+        self
     }
 
     /// Starts the node and waits until it listens.
-    pub fn start(self) -> Node {
+    pub fn start(mut self) -> Node {
         let scratch = Scratch::create_in(&self.base_dir);
         fs::create_dir(scratch.path().join(DISK)).expect("create the node's directory");
+        let mount = self.disk_mebibytes.map(|mebibytes| mount_disk(scratch.path(), mebibytes));
+        if let Some(mount) = &mount {
+            let enter =
+                format!("nsenter -t {} --user --mount --wd --preserve-credentials", mount.pid());
+            self.launcher.splice(..0, enter.split(' ').map(str::to_owned));
+        }
         let port = Port::reserve();
         let address = self.listen.clone().unwrap_or_else(|| port.address().to_owned());
-        let mut node = Node { process: None, address, _port: port, settings: self, scratch };
+        let mut node = Node { process: None, mount, address, _port: port, settings: self, scratch };
         node.start();
         node
     }
@@ -107,12 +118,25 @@ impl NodeBuilder {
 /// The parent of the data directory, relative to the node's working directory.
 const DISK: &str = "disk";
 
+/// Starts a process that does nothing but keep a mount namespace with a tmpfs in existence.
+fn mount_disk(directory: &Path, mebibytes: u64) -> Process {
+    let script = format!(
+        "mount -t tmpfs -o size={mebibytes}m tmpfs {DISK} && echo mounted && exec sleep inf"
+    );
+    let mut command = Command::new("unshare");
+    command.current_dir(directory).args(["--map-root-user", "--mount", "sh", "-c", &script]);
+    let mut process = Process::spawn(&mut command, directory.join("mount.log"));
+    process.wait_for_line("mounted");
+    process
+}
+
 /// While it exists, a debug build counts the steps of a command down in it and aborts at 0.
 const CRASH_FILE: &str = "crash-countdown";
 
 /// A `kmirror run` process. It keeps its address and data across restarts.
 pub struct Node {
     process: Option<Process>,
+    mount: Option<Process>,
     address: String,
     _port: Port,
     settings: NodeBuilder,
@@ -130,6 +154,7 @@ impl Node {
             listeners: String::new(),
             joined: None,
             launcher: Vec::new(),
+            disk_mebibytes: None,
             arguments: Vec::new(),
             source_arguments: Vec::new(),
             mirror_config: Vec::new(),
@@ -176,7 +201,22 @@ impl Node {
 
     /// The root of its [`NodeBuilder::small_disk`], as seen from outside its mount namespace.
     pub fn disk(&self) -> PathBuf {
-        format!("/proc/{}/cwd/{DISK}", self.pid()).into()
+        let mount = self.mount.as_ref().expect("the node has a small disk");
+        format!("/proc/{}/cwd/{DISK}", mount.pid()).into()
+    }
+
+    /// Takes all the space that is left on that disk, and returns the file that has it.
+    pub fn fill_disk(&self) -> PathBuf {
+        let ballast = self.disk().join("ballast");
+        let mebibytes = self.settings.disk_mebibytes.expect("the node has a small disk");
+        let error = fs::write(&ballast, vec![0; (mebibytes as usize) << 20]).err();
+        assert_eq!(error.map(|error| error.kind()), Some(io::ErrorKind::StorageFull));
+        ballast
+    }
+
+    /// Whether its process is there.
+    pub fn is_running(&mut self) -> bool {
+        self.process.as_mut().is_some_and(Process::is_running)
     }
 
     /// What it has logged since its last start.

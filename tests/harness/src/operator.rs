@@ -17,6 +17,11 @@ impl Node {
         self.ask_for_json(line)
     }
 
+    /// Like [`Self::change`], but returns how a command has ended that did not succeed.
+    pub fn try_change(&self, line: &str) -> Result<Report, Outcome> {
+        self.try_for_json(line)
+    }
+
     /// Runs `create` with `arguments` and a `--mirror-config` file that holds `config`.
     pub fn create(&self, arguments: &[&str], config: Settings) -> Outcome {
         let scratch = Scratch::create();
@@ -40,6 +45,11 @@ impl Node {
     /// The rows of `kmirror describe --json`.
     pub fn describe(&self) -> Vec<Status> {
         self.ask_for_json("describe")
+    }
+
+    /// Like [`Self::describe`], for a node that may not answer.
+    pub fn try_describe(&self) -> Result<Vec<Status>, Outcome> {
+        self.try_for_json("describe")
     }
 
     /// Waits until some row satisfies `accept`, and returns that row.
@@ -76,7 +86,18 @@ impl Node {
 
     #[track_caller]
     fn ask_for_json<T: DeserializeOwned>(&self, line: &str) -> T {
-        let json = self.ask(&format!("{line} --json")).success();
-        serde_json::from_str(&json).unwrap_or_else(|error| panic!("{error} in {json}"))
+        match self.try_for_json(line) {
+            Ok(answer) => answer,
+            Err(Outcome { stdout, stderr, .. }) => panic!("`{line}` failed:\n{stdout}\n{stderr}"),
+        }
+    }
+
+    fn try_for_json<T: DeserializeOwned>(&self, line: &str) -> Result<T, Outcome> {
+        let outcome = self.ask(&format!("{line} --json"));
+        if outcome.code != Some(0) {
+            return Err(outcome);
+        }
+        let json = outcome.stdout;
+        Ok(serde_json::from_str(&json).unwrap_or_else(|error| panic!("{error} in {json}")))
     }
 }

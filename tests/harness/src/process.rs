@@ -21,8 +21,14 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    /// Starts `command` with both of its outputs in a fresh file at `log_path`.
+    /// Starts `command` with both of its outputs in a fresh file at `log_path`. An earlier log
+    /// stays beside it, under a number.
     pub(crate) fn spawn(command: &mut Command, log_path: PathBuf) -> Self {
+        if log_path.exists() {
+            let mut names = (1..).map(|number| log_path.with_extension(format!("{number}.log")));
+            let free = names.find(|name| !name.exists()).expect("there is no end to the numbers");
+            fs::rename(&log_path, free).expect("keep the earlier log");
+        }
         let log = File::create(&log_path).expect("create a log file");
         command.stdin(Stdio::null()).stdout(log.try_clone().expect("share a log file")).stderr(log);
         Self { child: reaper::spawn(command), log_path }

@@ -94,6 +94,11 @@ impl Producer {
     pub fn abort(&self) {
         self.0.call("abort", json!({}))
     }
+
+    /// Commits or aborts the transaction. An error is the exception as text.
+    pub fn try_end(&self, commits: bool) -> Result<(), String> {
+        self.0.try_call(if commits { "commit" } else { "abort" }, json!({}))
+    }
 }
 
 /// An idempotent producer that writes in the background. Keys count up from 0.

@@ -167,6 +167,6 @@ fn parse_header(mut request: &[u8]) -> (i16, String) {
     (api_key, String::from_utf8_lossy(&request[..length]).into_owned())
 }
 
-fn find(haystack: &[u8], needle: &[u8]) -> Option<usize> {
+pub(crate) fn find(haystack: &[u8], needle: &[u8]) -> Option<usize> {
     haystack.windows(needle.len()).position(|window| window == needle)
 }

@@ -1,6 +1,7 @@
 //! Waiting on a condition rather than on the clock.
 
 use std::fmt::Debug;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,9 +11,21 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE_MIN: Duration = Duration::from_millis(2);
 const PAUSE_MAX: Duration = Duration::from_millis(100);
 
+static CHOSEN_PATIENCE: OnceLock<Duration> = OnceLock::new();
+
+/// Has every wait of this process take up to `patience`, for a program that shares its machine.
+pub fn set_patience(patience: Duration) {
+    CHOSEN_PATIENCE.set(patience).expect("the patience is set once");
+}
+
+/// How long a wait may take: [`PATIENCE`], or what [`set_patience`] was given.
+pub fn patience() -> Duration {
+    CHOSEN_PATIENCE.get().copied().unwrap_or(PATIENCE)
+}
+
 /// Calls `probe` until `accept` likes its result, and returns that result.
 ///
-/// Panics with the last result after [`PATIENCE`].
+/// Panics with the last result after [`patience`].
 #[track_caller]
 pub fn wait_for<T: Debug>(
     what: &str,
@@ -25,7 +38,7 @@ pub fn wait_for<T: Debug>(
         if accept(&seen) {
             return seen;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}; last saw {seen:#?}");
+        assert!(start.elapsed() < patience(), "gave up waiting for {what}; last saw {seen:#?}");
         thread::sleep((start.elapsed() / 8).clamp(PAUSE_MIN, PAUSE_MAX));
     }
 }
