@@ -5,8 +5,10 @@ use std::path::Path;
 use std::process::Command;
 
 use kafka_protocol::messages::create_acls_request::AclCreation;
+use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::{
-    CreateAclsRequest, DescribeAclsRequest, SaslAuthenticateRequest, SaslHandshakeRequest,
+    CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest, SaslAuthenticateRequest,
+    SaslHandshakeRequest,
 };
 use kmirror_harness::{Node, NodeBuilder, Outcome, Port, Scratch, Wire, run_briefly, wait_until};
 
@@ -92,6 +94,21 @@ pub fn grant(admin: &mut Wire, user: &str, lines: &[&str]) {
         .with_creations(lines.iter().map(|line| acl(user, line)).collect());
     assert!(admin.call(3, &request).results.iter().all(|result| result.error_code == 0));
     wait_until("the ACLs", || acls_of(admin, user).len() == lines.len());
+}
+
+/// Deletes an ACL that is there.
+pub fn revoke(admin: &mut Wire, user: &str, line: &str) {
+    let rule = acl(user, line);
+    let filter = DeleteAclsFilter::default()
+        .with_principal_filter(Some(rule.principal))
+        .with_host_filter(None)
+        .with_resource_type_filter(rule.resource_type)
+        .with_resource_name_filter(Some(rule.resource_name))
+        .with_operation(rule.operation)
+        .with_permission_type(rule.permission_type);
+    let request = DeleteAclsRequest::default().with_filters(vec![filter]);
+    let answer = admin.call(3, &request);
+    assert_eq!(answer.filter_results[0].matching_acls.len(), 1);
 }
 
 pub fn describe_acls(user: &str) -> DescribeAclsRequest {

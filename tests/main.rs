@@ -32,6 +32,7 @@ mod offset_sync;
 mod old_sources;
 mod outputs;
 mod pace;
+mod power_loss;
 mod probes;
 mod promote;
 mod quotas;

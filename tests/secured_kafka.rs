@@ -2,11 +2,10 @@
 
 use std::sync::LazyLock;
 
-use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
-use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest};
+use kafka_protocol::messages::CreateAclsRequest;
 use kmirror_harness::{Authority, Client, Cluster, Release, Wire, run};
 
-use crate::guarded::acl;
+use crate::guarded::{acl, revoke};
 
 /// Every user's and every store's.
 pub const PASSWORD: &str = "Tr0ub4dor";
@@ -136,16 +135,6 @@ impl Secured {
     }
 
     pub fn revoke(&self, user: &str, right: &str) {
-        let rule = acl(user, &format!("ALLOW {right}"));
-        let filter = DeleteAclsFilter::default()
-            .with_principal_filter(Some(rule.principal))
-            .with_host_filter(None)
-            .with_resource_type_filter(rule.resource_type)
-            .with_resource_name_filter(Some(rule.resource_name))
-            .with_operation(rule.operation)
-            .with_permission_type(rule.permission_type);
-        let request = DeleteAclsRequest::default().with_filters(vec![filter]);
-        let answer = Wire::connect(self.kafka.address()).call(3, &request);
-        assert_eq!(answer.filter_results[0].matching_acls.len(), 1);
+        revoke(&mut Wire::connect(self.kafka.address()), user, &format!("ALLOW {right}"));
     }
 }

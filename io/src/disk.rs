@@ -1,4 +1,7 @@
 //! Calls that wait for the disk. Make them on a [`Pool`](crate::Pool), never on a shard.
+//!
+//! Every sync goes through [`sync_file`] or [`sync_file_system`]. To the tests of power loss, one
+//! that does not has never happened.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -26,12 +29,22 @@ pub fn usage(path: &Path) -> io::Result<Usage> {
 
 /// Makes a file's contents, or a directory's entries, durable.
 pub fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_data()
+    sync_file(&File::open(path)?)
+}
+
+/// As [`sync`], for a file or directory that is open.
+pub fn sync_file(file: &File) -> io::Result<()> {
+    #[cfg(feature = "power-loss")]
+    crate::power::note_sync(file);
+    file.sync_data()
 }
 
 /// Makes everything on the file system of `path` durable.
 pub fn sync_file_system(path: &Path) -> io::Result<()> {
-    Ok(rustix::fs::syncfs(File::open(path)?)?)
+    let file = File::open(path)?;
+    #[cfg(feature = "power-loss")]
+    crate::power::note_file_system_sync(&file);
+    Ok(rustix::fs::syncfs(file)?)
 }
 
 /// Replaces a file durably. A crash leaves the old contents or the new.
@@ -54,7 +67,7 @@ fn replace_with_mode(path: &Path, mut contents: impl Read, mode: u32) -> io::Res
     let temporary = path.with_added_extension("tmp");
     let mut file =
         File::options().write(true).create(true).truncate(true).mode(mode).open(&temporary)?;
-    let written = io::copy(&mut contents, &mut file).and_then(|_| file.sync_data());
+    let written = io::copy(&mut contents, &mut file).and_then(|_| sync_file(&file));
     // On a full disk, the part that was written would keep it full.
     written.inspect_err(|_| _ = fs::remove_file(&temporary))?;
     fs::rename(&temporary, path)?;

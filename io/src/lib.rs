@@ -11,6 +11,8 @@ pub mod kerberos;
 pub mod mailbox;
 mod mapped;
 mod pool;
+#[cfg(feature = "power-loss")]
+pub mod power;
 mod ring;
 mod shard;
 mod socket;

@@ -257,9 +257,11 @@ pub(super) fn cut_files(
     let shorten = || {
         let file = File::options().read(true).write(true).open(&path)?;
         match file.metadata()?.len() > active.size as u64 {
-            true if in_place => file.set_len(active.size as u64).and_then(|()| file.sync_data()),
+            true if in_place => {
+                file.set_len(active.size as u64).and_then(|()| disk::sync_file(&file))
+            }
             true => disk::replace(&path, file.take(active.size as u64)),
-            false => file.sync_data(),
+            false => disk::sync_file(&file),
         }
     };
     shorten().context("cut", &path)?;

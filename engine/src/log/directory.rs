@@ -120,6 +120,11 @@ impl DataDirectory {
             Err(TryLockError::WouldBlock) => return Err(DirectoryError::InUse(path)),
             other => other.map_err(Into::into).context("lock", &lock_path)?,
         }
+        // A process that was killed has left changes in the page cache. Recovery finds them and acts
+        // on them, so a power loss must not take them back. The error may be another program's.
+        if let Err(error) = disk::sync_file_system(&path) {
+            tracing::warn!("cannot sync the file system of {}: {error}", path.display());
+        }
         let Identity { cluster_id, exported, .. } = match fs::read(&identity_path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 write_identity(&identity_path, Id::random(), false)?

@@ -206,4 +206,6 @@ impl Log {
 }
 
 #[cfg(test)]
+mod power_loss;
+#[cfg(test)]
 mod tests;

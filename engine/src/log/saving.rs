@@ -108,7 +108,7 @@ impl Saver {
     fn seal(&self) -> Result<(), LogError> {
         self.segment
             .as_ref()
-            .map_or(Ok(()), |(path, file, _)| file.sync_all().context("sync", path))
+            .map_or(Ok(()), |(path, file, _)| disk::sync_file(file).context("sync", path))
     }
 
     pub fn finish(self) -> Result<(), LogError> {

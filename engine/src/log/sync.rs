@@ -202,9 +202,7 @@ impl<'a> Job<'a> {
 }
 
 fn sync_file(path: &Path) -> Result<(), LogError> {
-    File::open(path)
-        .context("open", path)?
-        .sync_data()
+    disk::sync_file(&File::open(path).context("open", path)?)
         .map_err(|cause| LogError::write_lost(path, cause))
 }
 

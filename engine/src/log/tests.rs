@@ -23,8 +23,29 @@ fn open(directory: &tempfile::TempDir, segment_bytes: usize) -> Result<Arc<Log>,
     Log::open(directory.path().join("orders-0"), Id(Uuid::from_u128(7)), Arc::new(settings))
 }
 
-fn producer_ids() -> ProducerIdMap {
+pub(super) fn producer_ids() -> ProducerIdMap {
     ProducerIdMap::between("east", "west")
+}
+
+/// Takes one record set, as the fetcher does.
+pub(super) fn receive(
+    log: &Arc<Log>,
+    mut bytes: &mut [u8],
+    route: Route,
+) -> Result<(), AppendError> {
+    while let Some(first) = Header::parse(bytes).unwrap() {
+        let mut writer = log.blocking_writer();
+        writer.check_continues(&first)?;
+        if !writer.has_room(&first) {
+            writer.make_room(&first)?;
+        }
+        let prepared = writer.prepare(&first, bytes, false, 0, |header, batch| {
+            producer_ids().rewrite(header, batch)
+        });
+        let taken = writer.append(prepared, bytes, route)?;
+        bytes = &mut bytes[taken..];
+    }
+    Ok(())
 }
 
 impl Rig {
@@ -38,21 +59,8 @@ impl Rig {
         self.log.directory.join(name)
     }
 
-    /// Takes one record set, as the fetcher does.
-    fn receive(&self, mut bytes: &mut [u8]) -> Result<(), AppendError> {
-        while let Some(first) = Header::parse(bytes).unwrap() {
-            let mut writer = self.log.blocking_writer();
-            writer.check_continues(&first)?;
-            if !writer.has_room(&first) {
-                writer.make_room(&first)?;
-            }
-            let prepared = writer.prepare(&first, bytes, false, 0, |header, batch| {
-                producer_ids().rewrite(header, batch)
-            });
-            let taken = writer.append(prepared, bytes, Route::Cached)?;
-            bytes = &mut bytes[taken..];
-        }
-        Ok(())
+    fn receive(&self, bytes: &mut [u8]) -> Result<(), AppendError> {
+        receive(&self.log, bytes, Route::Cached)
     }
 
     pub(super) fn append(&self, samples: &[Sample]) {

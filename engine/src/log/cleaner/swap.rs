@@ -71,7 +71,7 @@ impl Rewrite {
             (&self.directory, self.offsets.start, Unsynced::default());
         self.file
             .flush()
-            .and_then(|()| self.file.get_ref().sync_data())
+            .and_then(|()| disk::sync_file(self.file.get_ref()))
             .context("write", directory)?;
         self.segment.index_latest();
         self.segment.offsets.store(directory, base, &mut unsynced)?;
