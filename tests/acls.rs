@@ -1,16 +1,16 @@
 //! ACLs: the same answers as Kafka's, `kafka-acls`, and their sync from a source.
 
 use std::sync::LazyLock;
-use std::time::Instant;
 
 use kafka_protocol::messages::{
     ApiKey, CreateAclsRequest, DeleteTopicsRequest, FindCoordinatorRequest, TopicName,
 };
 use kmirror_harness::{
     Action, Client, Cluster, Node, Outcome, Port, Proxy, Release, Tool, Wire, assert_mirrored,
-    read_batches, run_briefly, wait_for, wait_until,
+    read_batches, run_briefly, wait_for,
 };
 
+use crate::checks::wait_for_acl_sync;
 use crate::fixtures::{attach, blank_node, node_with, small_copy, source_with};
 use crate::guarded::{acl, acls_of, add_user, grant, guarded_node, jaas, log_in, password};
 use crate::probes::{self, TOPIC};
@@ -144,14 +144,6 @@ fn kafka_acls_adds_lists_and_removes_and_a_kill_loses_nothing() {
 }
 
 /// Waits until ACLs that the source was asked for after this call have been stored.
-fn wait_for_sync(node: &Node) {
-    let start = Instant::now();
-    wait_until("an ACL sync", || {
-        let elapsed = start.elapsed().as_millis() as u64;
-        node.describe()[0].acl_sync_age_ms.is_some_and(|age| age < elapsed)
-    });
-}
-
 #[test]
 fn synced_acls_follow_the_source_and_decide_who_writes_after_a_failover() {
     let (kafka, port) = (&*KAFKA, Port::reserve());
@@ -172,7 +164,7 @@ fn synced_acls_follow_the_source_and_decide_who_writes_after_a_failover() {
         .set_mirror("mirror.acl.include", ";;;;User:[a-z]{5}.?")
         .start();
     let here = |node: &Node, user| acls_of(&mut Wire::connect(node.address()), user);
-    wait_for_sync(&node);
+    wait_for_acl_sync(&node);
     assert_eq!(here(&node, "writer"), ["ALLOW READ GROUP g+", "ALLOW WRITE TOPIC synced"]);
     assert_eq!(here(&node, "barred"), ["ALLOW ALL TOPIC synced", "DENY WRITE TOPIC s+"]);
     assert_eq!(here(&node, "idler").len(), 500);
@@ -241,18 +233,18 @@ fn acls_that_cannot_be_read_stop_nothing_and_unchanged_ones_cause_no_writes() {
         source.ask(line).assert_failure(1, "do not allow Alter on this Cluster for User:ANONYMOUS");
     }
 
-    wait_for_sync(&node);
+    wait_for_acl_sync(&node);
     assert_eq!(node.describe()[0].acl_sync_error, None);
     assert_eq!(acls_of(&mut Wire::connect(node.address()), "idler").len(), 2000);
     node.kill_and_start();
-    (0..3).for_each(|_| wait_for_sync(&node));
+    (0..3).for_each(|_| wait_for_acl_sync(&node));
     assert_eq!(read_batches(&node.partition_dir("__kmirror_acls", 0)).len(), 1);
 }
 
 #[test]
 fn a_source_without_an_authorizer_is_no_error() {
     let (_kafka, _source, node) = small_copy("no-authorizer");
-    wait_for_sync(&node);
+    wait_for_acl_sync(&node);
     assert_eq!(node.describe()[0].acl_sync_error, None);
 }
 

@@ -11,7 +11,7 @@ use std::time::Instant;
 use kafka_protocol::ResponseError;
 use kmirror_harness::{
     Cut, Isolation, Node, RawBatch, Tool, Wire, files_with_extension, read_batches, run,
-    run_briefly, wait_for,
+    run_briefly, wait_for, wait_until,
 };
 
 use crate::fixtures::BINARY;
@@ -173,4 +173,13 @@ pub fn wait_for_syncs(node: &Node, topic: &str) {
             row.sync_ages_ms().iter().all(|age| age.is_some_and(|age| age < *elapsed_ms))
         });
     }
+}
+
+/// Waits until a sync of the ACLs has ended after now.
+pub fn wait_for_acl_sync(node: &Node) {
+    let start = Instant::now();
+    wait_until("an ACL sync", || {
+        let elapsed = start.elapsed().as_millis() as u64;
+        node.describe()[0].acl_sync_age_ms.is_some_and(|age| age < elapsed)
+    });
 }

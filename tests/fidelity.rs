@@ -1,10 +1,11 @@
 //! The copy is exact: to consumers, on disk, and to Kafka's own tools.
 
 use std::collections::BTreeSet;
+use std::sync::mpsc;
 
 use kmirror_harness::{
-    Client, Cluster, Isolation, NewRecord, Release, assert_mirrored, assert_same_batches,
-    files_with_extension, kcat_read, read_batches, wait_for_copy,
+    Action, Client, Cluster, Isolation, NewRecord, Proxy, Release, assert_mirrored,
+    assert_same_batches, files_with_extension, kcat_read, read_batches, wait_for_copy,
 };
 
 use crate::checks::{assert_stock_accepts_files, stock_dump_log};
@@ -107,7 +108,7 @@ fn stock_dump_log_accepts_closed_segments_and_indexes() {
 }
 
 #[test]
-fn shortened_and_emptied_batches_keep_their_offsets() {
+fn batches_that_compaction_shortened_or_emptied_are_passed_and_keep_their_offsets() {
     let kafka = Cluster::shared(Release::LATEST);
     let source = kafka.client();
     fixtures::write_compacted(&source, "emptied");
@@ -138,7 +139,7 @@ fn responses_that_end_inside_a_batch_lose_nothing() {
 }
 
 #[test]
-fn a_record_far_above_every_size_limit_is_copied() {
+fn a_record_far_above_every_size_limit_is_copied_once_and_holds_up_no_other_topic() {
     let (kafka, source) = source_with("huge-neighbour", 2);
     source.fill("huge-neighbour", 1000, 100);
     source.create_topic("huge", 1, &[("max.message.bytes", "30000000")]);
@@ -148,12 +149,22 @@ fn a_record_far_above_every_size_limit_is_copied() {
     producer.send("huge", 0, ["after"]);
     source.set_topic_config("huge", "max.message.bytes", "1024");
 
-    let node = mirror(kafka.address(), "huge.*")
+    // The neighbour always has more, so the two compete for every answer.
+    let load = source.start_load("huge-neighbour", 500, 100);
+    let (proxy, (announce, transfers)) = (Proxy::start(&kafka), mpsc::channel());
+    proxy.intercept(move |response| {
+        let _ = (response.bytes.len() > 20 << 20).then(|| announce.send(()));
+        Action::Forward
+    });
+    let node = mirror(proxy.address(), "huge.*")
         .set("log.segment.bytes", "1048576")
         .set_mirror("fetch.max.bytes", "1048576")
         .start();
-    assert_mirrored(&source, &node, "huge-neighbour");
     assert_mirrored(&source, &node, "huge");
+    load.stop();
+    assert_mirrored(&source, &node, "huge-neighbour");
+    assert_eq!(transfers.try_iter().count(), 1);
+    assert!(!node.log().contains("WARN"), "{}", node.log());
 }
 
 #[test]

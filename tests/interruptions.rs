@@ -75,7 +75,7 @@ fn assert_failed_over(node: &mut Node, topic: &str, offset: i64, mirrored: &[&st
 }
 
 #[test]
-fn a_failover_finishes_with_one_marker_and_the_same_last_mirrored_offset() {
+fn a_failover_killed_at_any_step_finishes_with_one_marker_and_the_same_offset() {
     let topic = "interrupted-failover";
     let (kafka, source) = source_with(topic, 2);
     let _open = fixtures::write_unfinished(&source, topic);
@@ -97,7 +97,7 @@ fn a_failover_finishes_with_one_marker_and_the_same_last_mirrored_offset() {
 }
 
 #[test]
-fn a_promotion_finishes_with_everything_that_the_source_had() {
+fn a_promotion_killed_at_any_step_finishes_with_everything_that_the_source_had() {
     let topic = "interrupted-promotion";
     let (kafka, source) = source_with(topic, 2);
     source.producer(&[]).send(topic, 0, ["first", "second"]);
@@ -114,7 +114,7 @@ fn a_promotion_finishes_with_everything_that_the_source_had() {
 }
 
 #[test]
-fn a_failback_finishes_with_equal_logs_and_the_cut_saved() {
+fn a_failback_killed_at_any_step_finishes_with_equal_logs_and_the_cut_saved() {
     let prepare = || {
         let (home, _) = node_with("orders", 2);
         write_once(&home, "orders", "shared").unwrap();
@@ -137,7 +137,7 @@ fn a_failback_finishes_with_equal_logs_and_the_cut_saved() {
 }
 
 #[test]
-fn a_recovery_finishes_with_the_new_topic_and_the_old_one_saved() {
+fn a_recovery_killed_at_any_step_finishes_with_the_new_topic_and_the_old_one_saved() {
     let prepare = || {
         let (origin, source) = node_with("orders", 1);
         write_once(&origin, "orders", "only copy").unwrap();

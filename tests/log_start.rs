@@ -36,7 +36,7 @@ fn a_topic_that_expired_before_the_first_copy_starts_and_ends_at_its_offset() {
 }
 
 #[test]
-fn records_deleted_before_they_were_copied_are_shown_as_lost() {
+fn records_deleted_before_they_were_copied_are_shown_as_lost_and_offsets_stay_aligned() {
     let (kafka, source) = source_with("overtaken", 1);
     let producer = source.producer(&[]);
     producer.send("overtaken", 0, numbered(5));

@@ -1,13 +1,15 @@
 //! Group offsets follow the data, and never get in the way of consumers that have moved.
 
 use kmirror_harness::{
-    Client, Cluster, Isolation, Release, assert_mirrored, kcat_consume, read_batches, wait_for,
+    Client, Cluster, Isolation, Node, Release, Wire, assert_mirrored, kcat_consume, read_batches,
+    wait_for,
 };
 
-use crate::checks::{assert_unchanged_by, wait_for_syncs};
+use crate::checks::{assert_unchanged_by, wait_for_acl_sync, wait_for_syncs};
 use crate::fixtures::{
     self, attach, blank_node, node_with, numbered, positions, small_copy, source_with,
 };
+use crate::guarded::{acls_of, grant};
 
 #[test]
 fn java_and_librdkafka_groups_resume_where_they_were_when_the_source_is_killed() {
@@ -137,7 +139,7 @@ fn a_rewind_on_the_source_is_followed_even_after_a_restart() {
 }
 
 #[test]
-fn the_commits_of_consumers_that_moved_to_the_copy_are_never_rewound() {
+fn the_commits_of_consumers_that_moved_to_the_copy_are_not_rewound_by_a_restart() {
     let (_kafka, source, mut node) = small_copy("moved");
     let copy = node.client();
     source.commit("moved", "moved", 3);
@@ -299,8 +301,15 @@ fn the_sync_shows_its_age_while_the_coordinator_is_down_and_follows_it_when_it_m
 }
 
 #[test]
-fn nothing_is_written_while_nothing_changes() {
-    let kafka = Cluster::shared(Release::LATEST);
+fn nothing_is_written_while_many_acls_configs_and_groups_stay_the_same() {
+    // On a shared broker, other tests change the ACLs.
+    let kafka = Cluster::builder(Release::LATEST)
+        .property(
+            "authorizer.class.name",
+            "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        )
+        .property("super.users", "User:ANONYMOUS")
+        .start();
     let source = kafka.client();
     for number in 0..10 {
         let config = [("retention.ms", "123456789"), ("min.cleanable.dirty.ratio", "0.25")];
@@ -311,15 +320,29 @@ fn nothing_is_written_while_nothing_changes() {
     source.try_commit(&groups, "idle-0", 5, "bookmark").unwrap();
     // A clamped offset differs from the source's for good.
     source.commit("idle-ahead", "idle-0", 1000);
+    // A grant on a prefix is narrowed to each mirrored topic, and so differs for good too.
+    let mut rights: Vec<_> =
+        groups.iter().map(|group| format!("ALLOW READ GROUP {group}")).collect();
+    rights.extend(["ALLOW READ TOPIC idle-+".into(), "DENY WRITE TOPIC idle-0".into()]);
+    let rights: Vec<_> = rights.iter().map(String::as_str).collect();
+    grant(&mut Wire::connect(kafka.address()), "idler", &rights);
     let mut node = blank_node().mirror(kafka.address(), r"idle-\d").start();
     node.client().wait_for_commit("idle-ahead", "idle-0", 0, 10);
-    wait_for_syncs(&node, "idle-0");
+    let wait_for_rounds = |node: &Node| {
+        wait_for_syncs(node, "idle-0");
+        (0..2).for_each(|_| wait_for_acl_sync(node));
+    };
+    wait_for_rounds(&node);
     assert_eq!(node.client().committed("idle-99", "idle-0"), Some(5));
+    assert_eq!(node.client().topic_config("idle-9", "retention.ms").unwrap(), "123456789");
+    assert_eq!(acls_of(&mut Wire::connect(node.address()), "idler").len(), 111);
 
-    assert_unchanged_by(&node, || (0..3).for_each(|_| wait_for_syncs(&node, "idle-0")));
-    let directory = node.partition_dir("__consumer_offsets", 0);
-    let stored = read_batches(&directory);
+    let stores = ["__consumer_offsets", "__kmirror_acls", "__kmirror_registry", "__mirror_state"];
+    let directories = stores.map(|store| node.partition_dir(store, 0));
+    let read_stores = || directories.each_ref().map(|directory| read_batches(directory));
+    let stored = read_stores();
+    assert_unchanged_by(&node, || (0..2).for_each(|_| wait_for_rounds(&node)));
     node.kill_and_start();
-    wait_for_syncs(&node, "idle-0");
-    assert_eq!(read_batches(&directory), stored);
+    wait_for_rounds(&node);
+    assert_eq!(read_stores(), stored);
 }

@@ -1,9 +1,10 @@
 //! The node neither spins nor stalls. These tests count requests and answers, and time nothing.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use kmirror_harness::{Action, Proxy, assert_mirrored, wait_for};
+use kmirror_harness::{Action, Cluster, Isolation, Proxy, Release, assert_mirrored, wait_for};
 
 use crate::fixtures::{mirror, source_with};
 
@@ -59,4 +60,41 @@ fn a_consumer_that_wants_more_than_fits_is_not_kept_waiting() {
         ("fetch.max.wait.ms", "2000"),
     ];
     assert_eq!(node.client().read_with("min-bytes", 0, &config).records.len(), 5000);
+}
+
+#[test]
+fn a_hot_partition_among_a_thousand_idle_ones_crosses_a_long_link_in_few_round_trips() {
+    const BACKLOG_MIB: usize = 64;
+    let kafka = Cluster::builder(Release::LATEST).start();
+    let source = kafka.client();
+    source.create_topic("hot", 1, &[]);
+    source.create_topic("idle", 1000, &[]);
+    let (proxy, sizes) = (Proxy::start(&kafka), Arc::new(Mutex::new(Vec::new())));
+    let answers = Arc::clone(&sizes);
+    proxy.intercept(move |response| {
+        std::thread::sleep(Duration::from_millis(50));
+        if response.is_fetch() {
+            answers.lock().unwrap().push(response.bytes.len());
+        }
+        Action::Forward
+    });
+    // If the hot partition had to sit out one long poll of the idle ones, the test would give up.
+    let node = mirror(proxy.address(), "hot,idle").set_mirror("fetch.max.wait.ms", "60000").start();
+    let current = || node.describe().iter().filter(|row| row.lag == Some(0)).count();
+    wait_for("every partition to be fetched", current, |&count| count == 1001);
+
+    // The lock holds the answers back, so that all of this is a backlog.
+    let mut held = sizes.lock().unwrap();
+    source.fill("hot", BACKLOG_MIB as u64 * 64, 16 << 10);
+    held.clear();
+    drop(held);
+    let copy = node.client();
+    let end = || copy.end_offset("hot", 0, Isolation::Committed);
+    wait_for("the copy", end, |&end| end == BACKLOG_MIB as i64 * 64);
+
+    // With Kafka's usual 1 MiB for a partition it would take 64.
+    let sizes = sizes.lock().unwrap();
+    let round_trips = sizes.iter().filter(|&&size| size > 1000).count();
+    assert!(round_trips <= 12, "{sizes:?}");
+    assert!(sizes.iter().sum::<usize>() < (BACKLOG_MIB << 20) * 9 / 8, "{sizes:?}");
 }

@@ -208,7 +208,7 @@ fn sockets_to(listener: &str, node: &Node) -> HashSet<String> {
 }
 
 #[test]
-fn sessions_and_tokens_are_renewed_under_load_without_an_error() {
+fn sessions_and_tokens_are_renewed_under_load_without_an_error_or_a_gap() {
     let (url, requests) = token_endpoint();
     let jaas = format!(
         "a.LoginModule required clientId=\"me\" clientSecret=\"{PASSWORD}\" scope=\"a b\" ssl.truststore.location=\"{}\";",
@@ -382,7 +382,7 @@ fn a_mirror_runs_with_the_least_rights_and_check_names_each_that_is_missing() {
 }
 
 #[test]
-fn a_topic_whose_right_is_lost_shows_why_and_recovers() {
+fn a_topic_whose_right_is_lost_shows_why_stays_read_only_and_recovers() {
     let topics = ["revoked", "spared"];
     let [source, _] = topics.map(|topic| SECURED.source_with(topic));
     for topic in topics {
