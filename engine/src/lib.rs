@@ -26,6 +26,8 @@ mod batch;
 mod clock;
 mod config;
 mod crash;
+#[cfg(any(test, feature = "internals"))]
+mod fuzz;
 mod id;
 mod protocol;
 pub mod security;
@@ -38,13 +40,36 @@ pub use protocol::admin;
 pub use server::{UserError, Users};
 pub use state::{AbortedTransaction, LostRange, PartitionState, Seed, StartFrom};
 
-/// What the benchmarks measure. It is not a stable API.
-#[cfg(feature = "internals")]
+/// What the benchmarks measure, and what is fuzzed. It is not a stable API.
+#[cfg(any(test, feature = "internals"))]
 #[doc(hidden)]
 pub mod internals {
     pub use crate::batch::{Header, ProducerIdMap, batches, build};
     pub use crate::protocol::encode_fetch_response;
     pub use crate::protocol::fetch_parser::{Event, FetchParser};
+
+    pub use crate::fuzz::Target;
+
+    pub const FUZZ_TARGETS: [Target; 8] = [
+        crate::server::fuzz::REQUESTS,
+        crate::protocol::fuzz::FETCH_RESPONSES,
+        crate::protocol::fuzz::METADATA_RECORDS,
+        crate::batch::fuzz::BATCHES,
+        crate::dump::fuzz::LOG_FILES,
+        crate::destination::fuzz::STORED_RECORDS,
+        crate::config::fuzz::SETTINGS,
+        crate::security::fuzz::CREDENTIALS,
+    ];
+
+    #[test]
+    fn every_fuzz_target_has_its_program_and_takes_its_seeds_whole_and_damaged() {
+        for target in FUZZ_TARGETS {
+            let program =
+                format!("{}/../fuzz/targets/{}.rs", env!("CARGO_MANIFEST_DIR"), target.name);
+            assert!(std::path::Path::new(&program).exists(), "{program} is missing");
+            target.run_on_seeds();
+        }
+    }
 }
 
 /// Property tests run the same `cases` every time.

@@ -170,25 +170,35 @@ fn fail_twice(at: &Snapshot, promise: &Promise, rng: &mut Rng) {
 }
 
 /// Returns how many restarts it has checked.
+fn fail_in_some(moments: &[Snapshot], promise: &Promise, rng: &mut Rng) -> usize {
+    let chosen: Vec<_> = moments.iter().filter(|_| rng.u32(..SAMPLING_PERIOD) == 0).collect();
+    chosen.iter().for_each(|at| fail_twice(at, promise, rng));
+    3 * chosen.len()
+}
+
+/// Returns how many restarts it has checked.
 fn play(source: &str, mut rng: Rng) -> usize {
     let disk = Disk::mount(&Snapshot::default());
-    disk.sample(SAMPLING_PERIOD, rng.fork());
+    disk.sample(1, rng.fork());
     let empty = Promise { views: vec![View::default()], producer_id: -1 };
-    let ((mut site, mut before), mut restarts) = (recover(disk, &empty), 0);
-    let mut moments =
-        Vec::from_iter(site.disk.take_samples().into_iter().map(|at| (at, empty.clone())));
+    let (mut site, mut before) = recover(disk, &empty);
+    let mut restarts = fail_in_some(&site.disk.take_samples(), &empty, &mut rng);
     for act in STORY {
         eprintln!("{act:?}");
         carry_out(act, &mut site, source);
         let acknowledged = site.disk.snapshot();
         let after = Promise { views: vec![settled_view(&mut site)], ..before };
         assert_ne!(before.views, after.views, "it has had no effect");
-        let either = Promise { views: [&before.views[..], &after.views].concat(), ..before };
-        moments.extend(site.disk.take_samples().into_iter().map(|at| (at, either.clone())));
-
         recover(Disk::mount(&acknowledged.only_synced()), &after);
-        restarts += 1 + 3 * moments.len();
-        moments.drain(..).for_each(|(at, promise)| fail_twice(&at, &promise, &mut rng));
+
+        let either = Promise { views: [&before.views[..], &after.views].concat(), ..before };
+        let moments = site.disk.take_samples();
+        restarts += 1 + fail_in_some(&moments, &either, &mut rng);
+        // What a failover goes on without is lost for good, so none of its syncs is left to chance.
+        for at in moments.iter().filter(|_| matches!(act, Act::Failover)) {
+            recover(Disk::mount(&at.only_synced()), &either);
+            restarts += 1;
+        }
         before = after;
     }
     let view = before.views.remove(0);

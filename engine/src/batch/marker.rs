@@ -3,6 +3,9 @@
 use super::records::Records;
 use super::{Batch, BatchError};
 
+/// A marker has a few bytes, and a shard must not be made to decompress much more.
+const CONTROL_SIZE_MAX: usize = 1 << 20;
+
 /// How a transaction ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -19,7 +22,7 @@ impl Batch<'_> {
         if !self.header.is_control() {
             return Ok(None);
         }
-        let records = Records::of(*self)?;
+        let records = Records::within(*self, CONTROL_SIZE_MAX)?;
         let Some(record) = records.iter().next().transpose()? else { return Ok(None) };
         // The key is a version and a type, of 16 bits each.
         match record.key {

@@ -236,7 +236,9 @@ pub fn batches(mut bytes: &[u8]) -> impl Iterator<Item = Result<Batch<'_>, Batch
     })
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "internals"))]
 pub mod fixtures;
+#[cfg(any(test, feature = "internals"))]
+pub mod fuzz;
 #[cfg(test)]
 mod tests;

@@ -14,6 +14,8 @@ const READ_STEP_MIN: usize = 32 << 10;
 /// What snappy-java puts before its blocks, ahead of two version numbers.
 pub(super) const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_SIZE: usize = 16;
+/// At best, snappy writes 64 bytes as three.
+const SNAPPY_RATIO_MAX: usize = 22;
 
 const MALFORMED: BatchError = BatchError::Invalid("record framing");
 
@@ -91,12 +93,12 @@ impl<'a> Records<'a> {
 fn decode<'a>(header: &Header, rest: &mut &'a [u8]) -> Option<Record<'a>> {
     let mut body = nullable_bytes(rest)??;
     let _attributes = body.try_get_u8().ok()?;
-    let created = header.base_timestamp.wrapping_add(varint(&mut body)?);
+    let created = header.base_timestamp.wrapping_add(varlong(&mut body)?);
     let record = Record {
         created,
         rest: body,
         timestamp: if header.has_log_append_time() { header.max_timestamp } else { created },
-        offset: header.base_offset.checked_add(varint(&mut body)?)?,
+        offset: header.base_offset.checked_add(varint(&mut body)?.into())?,
         key: nullable_bytes(&mut body)?,
         value: nullable_bytes(&mut body)?,
         header_count: varint(&mut body)?.try_into().ok()?,
@@ -113,14 +115,22 @@ fn nullable_bytes<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     }
 }
 
-/// A zigzag-encoded number.
-fn varint(rest: &mut &[u8]) -> Option<i64> {
+/// As Java reads it: five bytes at most, and their bits past 32 do not count.
+fn varint(rest: &mut &[u8]) -> Option<i32> {
+    unsigned::<32>(rest).map(|value| (value as u32 >> 1) as i32 ^ -((value & 1) as i32))
+}
+
+fn varlong(rest: &mut &[u8]) -> Option<i64> {
+    unsigned::<64>(rest).map(|value| (value >> 1) as i64 ^ -((value & 1) as i64))
+}
+
+fn unsigned<const BITS: u32>(rest: &mut &[u8]) -> Option<u64> {
     let mut value = 0u64;
-    for shift in (0..64).step_by(7) {
+    for shift in (0..BITS).step_by(7) {
         let byte = rest.try_get_u8().ok()?;
         value |= u64::from(byte & 0x7f) << shift;
         if byte < 0x80 {
-            return Some((value >> 1) as i64 ^ -((value & 1) as i64));
+            return Some(value);
         }
     }
     None
@@ -154,6 +164,9 @@ fn read_snappy(stored: &[u8], limit: usize) -> io::Result<Cow<'static, [u8]>> {
         let start = output.len();
         let end = start + snap::raw::decompress_len(block)?;
         check_size(end, limit)?;
+        if end - start > block.len() * SNAPPY_RATIO_MAX {
+            return Err(io::Error::other("a block claims more than it can hold"));
+        }
         output.resize(end, 0);
         io::Result::Ok(snap::raw::Decoder::new().decompress(block, &mut output[start..])?)
     };

@@ -58,6 +58,38 @@ fn a_snappy_block_that_claims_gigabytes_is_refused() {
     assert!(error.to_string().contains("256 MiB"), "{error}");
 }
 
+/// The header of `sample`, with `codec` and with `stored` for its records.
+fn with_records(sample: Sample, codec: u8, stored: &[u8]) -> Vec<u8> {
+    let mut bytes = [&sample.bytes()[..HEADER_SIZE], stored].concat();
+    bytes[ATTRIBUTES_AT + 1] |= codec;
+    bytes[LENGTH_AT] = 1;
+    fuzz::mend(&mut bytes);
+    bytes
+}
+
+#[test]
+fn a_few_bytes_are_not_given_megabytes_as_a_snappy_block_or_as_a_marker() {
+    let bytes = with_records(plain(0, 1), 2, &[0xff, 0xff, 0xff, 0x3f]);
+    let error = Records::of(Batch::parse(&bytes).unwrap().unwrap()).err().unwrap();
+    assert!(error.to_string().contains("claims more"), "{error}");
+    let zeros = snap::raw::Encoder::new().compress_vec(&vec![0; 2 << 20]).unwrap();
+    let bytes = with_records(marker(0, 1, Outcome::Abort), 2, &zeros);
+    let batch = Batch::parse(&bytes).unwrap().unwrap();
+    assert!(Records::of(batch).is_ok());
+    assert!(batch.outcome().unwrap_err().to_string().contains("1 MiB"));
+}
+
+#[test]
+fn a_varint_that_is_too_long_for_java_is_malformed() {
+    let is_sound = |padding: usize| {
+        // An offset delta of 0, between the timestamp and a null key.
+        let body = [&[0, 0][..], &vec![0x80; padding], &[0, 1, 1, 0]].concat();
+        let bytes = with_records(plain(0, 1), 0, &[vec![2 * body.len() as u8], body].concat());
+        Records::of(Batch::parse(&bytes).unwrap().unwrap()).unwrap().iter().all(|it| it.is_ok())
+    };
+    assert_eq!([4, 5].map(is_sound), [true, false]);
+}
+
 proptest! {
     #![proptest_config(crate::seeded(200))]
 

@@ -25,5 +25,7 @@ pub use topic::{
     Cleaning, Copied, Edit, FENCE, Kind, Retention, TOPIC_KEYS, TopicConfig, TopicKey,
 };
 
+#[cfg(any(test, feature = "internals"))]
+pub(crate) mod fuzz;
 #[cfg(test)]
 mod tests;

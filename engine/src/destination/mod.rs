@@ -11,6 +11,8 @@ use std::time::Duration;
 
 pub use catalog::{Catalog, Topic};
 pub use offsets::{Commit, Held, OffsetKey};
+#[cfg(any(test, feature = "internals"))]
+pub use standalone::fuzz;
 pub use standalone::{GroupOffsets, Standalone};
 
 use crate::acl::{Acls, Claim};
@@ -162,7 +164,7 @@ pub trait Destination: Clone + 'static {
     /// Refuses producers, and waits for the writes that are under way.
     async fn close_for_writes(&self, partitions: &[TopicPartition]);
 
-    /// Frees whatever has been kept back for a failover.
+    /// Frees whatever has been kept back for a failover, and makes safe what has been copied.
     async fn prepare_failover(&self);
 
     /// A producer ID that has never been handed out, and that no log holds.

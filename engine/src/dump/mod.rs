@@ -2,6 +2,8 @@
 //!
 //! It holds one batch at a time. It maps and locks nothing, so a running node's files can be read.
 
+#[cfg(any(test, feature = "internals"))]
+pub(crate) mod fuzz;
 mod index;
 mod item;
 mod segment;

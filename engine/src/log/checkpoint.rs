@@ -41,7 +41,25 @@ impl Checkpoint {
                 other => found.extend(Self::decode(&other.context("read", &path)?)),
             }
         }
-        Ok(found.into_iter().max_by_key(|checkpoint| checkpoint.sequence))
+        match found.into_iter().max_by_key(|checkpoint| checkpoint.sequence) {
+            Some(newest) if !newest.is_possible() => {
+                Err(LogError::damaged(directory, "its checkpoint describes no possible log"))
+            }
+            newest => Ok(newest),
+        }
+    }
+
+    /// The CRC shows only that the line is as it was written. The log's arithmetic relies on more.
+    fn is_possible(&self) -> bool {
+        let Summary { start_offset, end_offset, active, cleaned, .. } = &self.summary;
+        let counts =
+            [active.offsets.stored_count, active.times.stored_count, active.aborted.stored_count];
+        self.sequence < i64::MAX as u64
+            && (0..=*end_offset).contains(start_offset)
+            && self.summary.open_transactions.iter().all(|open| open.first_offset < *end_offset)
+            && active.base_offset >= 0
+            && counts.iter().all(|&count| count <= u32::MAX.into())
+            && cleaned.swapping.as_ref().is_none_or(|offsets| !offsets.is_empty())
     }
 
     fn decode(bytes: &[u8]) -> Option<Self> {

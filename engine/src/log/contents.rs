@@ -103,8 +103,9 @@ pub(super) struct ActiveSegment {
 impl ActiveSegment {
     pub(super) fn add(&mut self, header: &Header) {
         self.note_timestamp(header);
-        if self.size - self.offsets.last().map_or(0, |entry| entry.position) > INDEX_INTERVAL_BYTES
-        {
+        // After a cut the last entry is from the file, which may be damaged.
+        let indexed = self.offsets.last().map_or(0, |entry| entry.position);
+        if self.size.saturating_sub(indexed) > INDEX_INTERVAL_BYTES {
             self.offsets
                 .recent
                 .push(OffsetEntry { offset: header.last_offset, position: self.size });

@@ -165,10 +165,12 @@ impl<E: Entry> Index<E> {
     /// Makes the file end with the stored entries, after a restart or a cut.
     fn trim_file(&self, directory: &Path, base: i64) -> Result<(), LogError> {
         let file = IndexFile::<E>::open(directory, base, None)?;
-        if file.count < self.stored_count {
+        // In bytes, since the file can end inside an entry.
+        let stored_size = self.stored_count * E::SIZE as u64;
+        if file.size < stored_size {
             return Err(LogError::damaged(&file.path, "it has fewer entries than were synced"));
-        } else if file.count > self.stored_count {
-            Unsynced::default().write(&file.path, self.stored_count * E::SIZE as u64, &[])?;
+        } else if file.size > stored_size {
+            Unsynced::default().write(&file.path, stored_size, &[])?;
             kmirror_io::disk::sync(&file.path).context("sync", &file.path)?;
         }
         Ok(())
@@ -180,6 +182,7 @@ pub(super) struct IndexFile<E> {
     path: PathBuf,
     file: Option<File>,
     base: i64,
+    size: u64,
     pub(super) count: u64,
     entries: PhantomData<E>,
 }
@@ -194,8 +197,9 @@ impl<E: Entry> IndexFile<E> {
         };
         let size =
             file.as_ref().map_or(Ok(0), |file| file.metadata().map(|metadata| metadata.len()));
-        let count = count.unwrap_or(size.context("open", &path)? / E::SIZE as u64);
-        Ok(Self { path, file, base, count, entries: PhantomData })
+        let size = size.context("open", &path)?;
+        let count = count.unwrap_or(size / E::SIZE as u64);
+        Ok(Self { path, file, base, size, count, entries: PhantomData })
     }
 
     /// Up to `limit` entries, from number `first` on.

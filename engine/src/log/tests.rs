@@ -221,6 +221,26 @@ fn a_torn_checkpoint_leaves_the_one_before() {
 }
 
 #[test]
+fn a_checkpoint_with_a_right_crc_and_impossible_offsets_is_damage() {
+    let rig = Rig::new(1 << 20);
+    rig.append(&[plain(0, 1)]);
+    rig.log.contents().summary.start_offset = 2;
+    rig.log.sync(Thoroughness::Routine).unwrap();
+    assert!(rig.open_error().contains("no possible log"));
+}
+
+#[test]
+fn a_part_of_an_index_entry_is_erased_and_not_taken_for_an_aborted_transaction() {
+    let mut rig = Rig::new(1024);
+    rig.append(&[plain(0, 9)]);
+    fs::write(rig.file("00000000000000000000.txnindex"), [0; 20]).unwrap();
+    rig.restart();
+    rig.append(&[plain(9, 9)]);
+    rig.restart();
+    assert_eq!(rig.base_offsets(), [0, 9]);
+}
+
+#[test]
 fn a_reader_keeps_its_bytes_through_a_cut() {
     let rig = Rig::new(1 << 20);
     rig.append(&[plain(0, 50), plain(50, 50)]);

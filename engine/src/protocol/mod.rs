@@ -54,5 +54,7 @@ pub fn error_name(error: ResponseError) -> String {
     name
 }
 
+#[cfg(any(test, feature = "internals"))]
+pub(crate) mod fuzz;
 #[cfg(test)]
 mod tests;

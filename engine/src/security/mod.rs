@@ -35,5 +35,7 @@ impl SettingError {
     }
 }
 
+#[cfg(any(test, feature = "internals"))]
+pub(crate) mod fuzz;
 #[cfg(test)]
 mod tests;

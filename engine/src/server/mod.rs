@@ -9,6 +9,8 @@ mod delete_records;
 mod describe_configs;
 mod fetch;
 mod find_coordinator;
+#[cfg(any(test, feature = "internals"))]
+pub mod fuzz;
 mod groups;
 mod init_producer_id;
 mod joined;

@@ -15,7 +15,7 @@ use crate::config::ClientLimits;
 use crate::protocol::frame::{self, Malformed, SIZE_LEN};
 
 /// The API key, the version and the correlation ID.
-const REQUEST_SIZE_MIN: usize = 8;
+pub(super) const REQUEST_SIZE_MIN: usize = 8;
 
 /// Why a connection ends.
 pub(super) enum End {
@@ -152,9 +152,7 @@ impl Announced {
             frame.extend_from_slice(&stream.buffered()[..step]);
             stream.consume(step);
         }
-        let (key, version, correlation_id) = start_of(&frame);
-        let (frame, fields_lease) = (frame.into(), Lease::default());
-        Ok(Raw { key, version, correlation_id, frame, fields_max, frame_lease, fields_lease })
+        Ok(Raw::new(frame.into(), fields_max, frame_lease))
     }
 }
 
@@ -164,6 +162,12 @@ fn start_of(mut frame: &[u8]) -> (i16, i16, i32) {
 }
 
 impl Raw {
+    /// `frame` has at least [`REQUEST_SIZE_MIN`] bytes.
+    pub(super) fn new(frame: Bytes, fields_max: usize, frame_lease: Lease) -> Self {
+        let ((key, version, correlation_id), fields_lease) = (start_of(&frame), Lease::default());
+        Self { key, version, correlation_id, frame, fields_max, frame_lease, fields_lease }
+    }
+
     /// Reads a request from a client that has not logged in. It is too small to need the budget.
     pub(super) async fn read_handshake(
         stream: &mut Stream,

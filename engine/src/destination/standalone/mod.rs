@@ -1,6 +1,8 @@
 //! The destination that is one node and its directory.
 
 mod acls;
+#[cfg(any(test, feature = "internals"))]
+pub mod fuzz;
 mod offsets;
 mod registry;
 mod table;
@@ -350,8 +352,10 @@ impl Destination for Standalone {
     }
 
     async fn prepare_failover(&self) {
-        let directory = Arc::clone(&self.directory);
+        let (directory, logs) = (Arc::clone(&self.directory), self.logs());
         self.pool.run(move || directory.release_reserve()).await;
+        // Once the failover is stored, what a power loss takes from a copy is not fetched again.
+        self.wait_for_replicas(logs).await;
     }
 
     async fn next_producer_id(&mut self) -> Result<i64, LogError> {

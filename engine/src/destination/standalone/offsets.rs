@@ -153,7 +153,7 @@ impl GroupOffsets {
 }
 
 /// Strings have been checked to fit their 16-bit lengths.
-fn encode(key: &OffsetKey, commit: Option<&Commit>, now_ms: i64) -> NewRecord {
+pub(super) fn encode(key: &OffsetKey, commit: Option<&Commit>, now_ms: i64) -> NewRecord {
     fn put_string(out: &mut Vec<u8>, text: &str) {
         out.put_i16(text.len().try_into().expect("the text has been checked"));
         out.put_slice(text.as_bytes());
@@ -182,7 +182,7 @@ fn string<'a>(rest: &mut &'a [u8]) -> Option<&'a str> {
     str::from_utf8(rest.split_off(..len)?).ok()
 }
 
-fn decode_key(mut rest: &[u8]) -> Option<OffsetKey> {
+pub(super) fn decode_key(mut rest: &[u8]) -> Option<OffsetKey> {
     rest.try_get_i16().ok().filter(|&version| version == KEY_VERSION)?;
     let (group, topic) = (string(&mut rest)?.into(), string(&mut rest)?.into());
     Some(OffsetKey {
@@ -191,7 +191,7 @@ fn decode_key(mut rest: &[u8]) -> Option<OffsetKey> {
     })
 }
 
-fn decode_value(mut rest: &[u8], mirrored: bool) -> Option<Commit> {
+pub(super) fn decode_value(mut rest: &[u8], mirrored: bool) -> Option<Commit> {
     rest.try_get_i16().ok().filter(|&version| version == VALUE_VERSION)?;
     Some(Commit {
         offset: rest.try_get_i64().ok()?,

@@ -15,7 +15,7 @@ use promise::{LOCAL, Promise};
 use uuid::Uuid;
 
 use super::tests::{producer_ids, receive};
-use super::{DataDirectory, Log, Route, Thoroughness};
+use super::{DataDirectory, Log, Route, Thoroughness, files};
 use crate::batch::fixtures::{Sample, concatenate, marker, plain, transactional};
 use crate::batch::{Header, Outcome};
 use crate::config::{Cleaning, Retention};
@@ -254,7 +254,7 @@ impl Run {
         for _ in 0..self.rng.u8(1..7) {
             self.source_epoch += i32::from(self.rng.u8(..16) == 0);
             offset += i64::from(self.rng.u8(..16) == 0);
-            let producer_id = self.rng.i64(..).rem_euclid(2);
+            let producer_id = self.rng.i64(0..2);
             let sample = match self.rng.u8(..10) {
                 0 => marker(offset, producer_id, Outcome::Abort),
                 1 => marker(offset, producer_id, Outcome::Commit),
@@ -304,14 +304,18 @@ impl Run {
             0 => None,
             // A compacted topic is copied afresh, unless the cut is a failover's.
             kind if kind == 1 || self.compacts => log.mirrored_end().map(|end| end.offset),
-            _ => Some(self.rng.i64(bounds.start..=bounds.end)),
+            2 => Some(self.rng.i64(bounds.start..=bounds.end)),
+            // Near the end, the active segment is shortened in place.
+            _ => Some(bounds.end - self.rng.i64(0..8)),
         };
         let Some(loss) = log.measure_cut(offset, usize::MAX).unwrap() else { return };
         log.blocking_writer().cut(offset).unwrap();
         promise.follow(log);
         promise.note_sync();
         let saved = fs::read_dir(&loss.saved_in).into_iter().flatten();
-        for path in saved.map(|entry| entry.unwrap().path()) {
+        // An interrupted cut at a lower offset can have left links to segments that are still in use.
+        let first = files::segment_file(&loss.saved_in, loss.end.unwrap_or(0), files::LOG);
+        for path in saved.map(|entry| entry.unwrap().path()).filter(|path| *path >= first) {
             let name = path.strip_prefix(life.directory.path()).unwrap().into();
             promise.saved.push((name, fs::read(&path).unwrap()));
         }

@@ -1,0 +1,2 @@
+#![no_main]
+kmirror_fuzz::target!();
