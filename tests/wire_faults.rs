@@ -45,7 +45,7 @@ fn a_batch_with_a_flipped_bit_is_fetched_again() {
     assert_copy_survives("flipped", 1, flip_bit);
 }
 
-/// Where the last of `numbers` ends, if they follow each other in a response.
+/// The last byte of `numbers`, if they follow each other in a response.
 fn find_numbers(response: &Response, numbers: &[i64]) -> Option<usize> {
     let bytes: Vec<_> = numbers.iter().flat_map(|number| number.to_be_bytes()).collect();
     let start = response.bytes.windows(bytes.len()).position(|window| window == bytes);
@@ -56,7 +56,8 @@ fn find_numbers(response: &Response, numbers: &[i64]) -> Option<usize> {
 /// three at once, and then two more one by one.
 fn assert_flipped_offset_is_harmless(topic: &str, locate: fn(&Response) -> Option<usize>) {
     let (kafka, source) = source_with(topic, 1);
-    let producer = source.producer(&[]);
+    // A producer's ID and sequence number could be taken for an offset.
+    let producer = source.producer(&[("enable.idempotence", "false")]);
     let write = |count| (0..count).for_each(|_| _ = producer.send(topic, 0, numbered(10)));
     write(3);
     let (proxy, is_flipped) = (Proxy::start(&kafka), Arc::new(AtomicBool::new(false)));
