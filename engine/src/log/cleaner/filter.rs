@@ -3,66 +3,13 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
-use twox_hash::XxHash3_128;
-
-use crate::batch::records::{Record, Records};
+use super::latest::LatestOffsets;
+use crate::batch::records::Records;
 use crate::batch::{Batch, BatchError, HEADER_SIZE, Header, rebuild};
 use crate::config::Cleaning;
 use crate::log::index::Aborted;
 use crate::log::producers::EXPIRY_MS;
 use crate::log::transactions;
-
-/// What one key costs at worst: its hash and offset, in a table that is growing.
-const BYTES_PER_KEY: usize = 88;
-
-/// The latest offset of each key, by a 128-bit hash of the key.
-#[derive(Default)]
-pub(super) struct LatestOffsets {
-    offsets: HashMap<[u8; 16], i64>,
-    keys_max: usize,
-    /// Chosen anew for each pass, so that no two keys collide for good.
-    seed: u64,
-}
-
-impl LatestOffsets {
-    pub(super) fn new(memory: usize) -> Self {
-        Self {
-            offsets: HashMap::new(),
-            keys_max: memory / BYTES_PER_KEY,
-            seed: uuid::Uuid::new_v4().as_u64_pair().1,
-        }
-    }
-
-    fn hash(&self, key: &[u8]) -> [u8; 16] {
-        XxHash3_128::oneshot_with_seed(self.seed, key).to_ne_bytes()
-    }
-
-    /// Notes the records of `batch` from offset `from` on. Returns false, with none noted, if they may
-    /// not fit. The first batch always does, so that each pass gets somewhere.
-    pub(super) fn add(&mut self, batch: Batch<'_>, from: i64) -> Result<bool, BatchError> {
-        if batch.header.is_control() {
-            return Ok(true);
-        } else if !self.offsets.is_empty()
-            && self.offsets.len() + batch.header.record_count.max(0) as usize > self.keys_max
-        {
-            return Ok(false);
-        }
-        for record in Records::of(batch)?.iter() {
-            let record = record?;
-            if let Some(key) = record.key.filter(|_| record.offset >= from) {
-                self.offsets.insert(self.hash(key), record.offset);
-            }
-        }
-        Ok(true)
-    }
-
-    /// A record without a key has no place in a compacted topic.
-    fn is_latest(&self, record: &Record<'_>) -> bool {
-        record.key.is_some_and(|key| {
-            self.offsets.get(&self.hash(key)).is_none_or(|&latest| latest <= record.offset)
-        })
-    }
-}
 
 /// The aborted transactions that overlap one segment.
 pub(super) struct AbortedSet(HashMap<i64, Vec<Aborted>>);
@@ -155,14 +102,14 @@ impl Filter {
         let is_spent_marker =
             batch.outcome()?.is_some() && !self.with_data.remove(&header.producer_id);
 
-        let records = Records::of(batch)?;
-        let mut kept = records.iter().collect::<Result<Vec<_>, _>>()?;
+        let is_superseded = !header.is_control() && self.latest.rules_out(&header);
+        let records = (!is_superseded).then(|| Records::of(batch)).transpose()?;
+        let mut kept = records.iter().flat_map(Records::iter).collect::<Result<Vec<_>, _>>()?;
+        let is_latest = self.latest.test(&header);
         kept.retain(|record| match header.is_control() {
             true => !(is_spent_marker && has_expired),
             false => {
-                entry.is_none()
-                    && self.latest.is_latest(record)
-                    && !(record.value.is_none() && has_expired)
+                entry.is_none() && is_latest(record) && !(record.value.is_none() && has_expired)
             }
         });
         let waits = if header.is_control() {

@@ -5,13 +5,15 @@
 //! what has been superseded. `filter` decides about each batch, and `swap` puts the result in place.
 
 mod filter;
+mod latest;
 mod swap;
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use filter::{AbortedSet, Filter, LatestOffsets};
+use filter::{AbortedSet, Filter};
+use latest::LatestOffsets;
 use serde::{Deserialize, Serialize};
 use swap::Rewrite;
 pub(super) use swap::finish_swap;
@@ -206,13 +208,13 @@ impl Pass<'_> {
         memory: usize,
         mut filter: Filter,
     ) -> Result<Option<Filter>, LogError> {
-        let mut latest = LatestOffsets::new(memory);
+        let mut latest = LatestOffsets::new(dirty_from, memory);
         filter.until = spans.last().map_or(0, |span| span.offsets.end);
         for span in spans {
             let whole = self.walk(span, |batch, aborted| {
                 if batch.header.last_offset >= dirty_from
                     && !aborted.covers(&batch.header)
-                    && !latest.add(batch, dirty_from)?
+                    && !latest.add(batch)?
                 {
                     filter.until = batch.header.base_offset;
                     return Ok(ControlFlow::Break(()));
@@ -224,7 +226,7 @@ impl Pass<'_> {
                 break;
             }
         }
-        filter.latest = latest;
+        filter.latest = latest.finish();
         Ok(Some(filter).filter(|_| !self.stop.load(Ordering::Relaxed)))
     }
 
