@@ -20,7 +20,7 @@ mod stream;
 mod tls;
 
 pub use mapped::{Appender, Frozen};
-pub use pool::Pool;
+pub use pool::{Pool, side_by_side};
 pub use shard::{Backend, Cores, spawn_shard};
 pub use socket::Closer;
 pub use stream::{Lent, Stream, listen};

@@ -1,7 +1,8 @@
 //! Background threads for work that waits or computes for long.
 
-use std::io;
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::{io, thread};
 
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use tokio::runtime::Runtime;
@@ -10,6 +11,7 @@ use tokio::runtime::Runtime;
 const THREADS_MAX: usize = 64;
 /// How many items of one list wait for the disk at once.
 const MAP_THREADS: usize = 16;
+const SIDE_STACK_BYTES: usize = 256 << 10;
 
 /// A handle to the background threads. They end with the last handle.
 #[derive(Clone, Debug)]
@@ -47,7 +49,7 @@ impl Pool {
         async move {
             let outcome = job.await;
             drop(alive);
-            outcome.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
+            outcome.unwrap_or_else(|failure| resume_unwind(failure.into_panic()))
         }
     }
 
@@ -73,6 +75,28 @@ impl Pool {
         }
         results
     }
+}
+
+/// As [`Pool::map`], for code that is in the pool already and has only borrowed its items.
+pub fn side_by_side<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let run = |share: &[T]| share.iter().map(&work).collect::<Vec<_>>();
+    let mut shares = items.chunks(items.len().div_ceil(MAP_THREADS).max(1));
+    let own = shares.next().unwrap_or_default();
+    thread::scope(|scope| {
+        let spawn = |share| {
+            let builder = thread::Builder::new().stack_size(SIDE_STACK_BYTES);
+            builder.spawn_scoped(scope, move || run(share)).map_err(|_| share)
+        };
+        let others: Vec<_> = shares.map(spawn).collect();
+        let mut results = run(own);
+        for other in others {
+            results.extend(match other {
+                Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
+                Err(share) => run(share),
+            });
+        }
+        results
+    })
 }
 
 impl Drop for Threads {

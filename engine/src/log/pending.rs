@@ -15,6 +15,8 @@ const BYTES_MAX: usize = 8 << 20;
 const ALL_BYTES_MAX: usize = 256 << 20;
 /// Past this, such a partition keeps only its share of an answer that was asked for earlier.
 const ALL_BYTES_HARD_MAX: usize = 2 * ALL_BYTES_MAX;
+/// Past this, nothing is taken, since a batch can be much larger than a share.
+const ALL_BYTES_CEILING: usize = 4 * ALL_BYTES_MAX;
 const SHARE_BYTES_MIN: usize = 64 << 10;
 /// A follower's default `replica.fetch.max.bytes`, so that it gets one piece at a time, without a copy.
 const PIECE_BYTES: usize = 1 << 20;
@@ -59,7 +61,8 @@ impl Pending {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.bytes >= if self.is_past(ALL_BYTES_MAX) { 1 } else { BYTES_MAX }
+        self.is_past(ALL_BYTES_CEILING)
+            || self.bytes >= if self.is_past(ALL_BYTES_MAX) { 1 } else { BYTES_MAX }
     }
 
     pub(super) fn fetch_bytes_max(&self) -> usize {
@@ -69,6 +72,7 @@ impl Pending {
     /// How much to append at once, or zero to drop the rest of the answer.
     pub(super) fn piece_bytes(&self) -> usize {
         match self.is_past(ALL_BYTES_HARD_MAX) {
+            true if self.is_past(ALL_BYTES_CEILING) => 0,
             true => self.share().saturating_sub(self.bytes).min(PIECE_BYTES),
             false => PIECE_BYTES,
         }
@@ -159,6 +163,8 @@ mod tests {
         assert!(!all[0].is_past(ALL_BYTES_HARD_MAX + ALL_BYTES_MAX));
         all[0].release(1);
         assert!(!all[0].is_full() && all[0].piece_bytes() >= SHARE_BYTES_MIN);
+        (0..1024).for_each(|_| all[1].push(1, zeros.clone()));
+        assert!(all[0].is_full() && all[0].piece_bytes() == 0);
         drop(all);
         assert_eq!(total.0.load(Ordering::Relaxed), 0);
     }

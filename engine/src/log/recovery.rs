@@ -3,11 +3,12 @@
 //! The checkpoint says how much of the active segment is durable. From there on, the log goes as far
 //! as the batches are whole: a kill can cut off the last write, and a machine crash can leave holes.
 
-use std::fs;
+use std::fs::{self, File};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use kmirror_io::{Appender, Frozen};
+use kmirror_io::{Appender, Frozen, disk};
 
 use super::checkpoint::Checkpoint;
 use super::cleaner::finish_swap;
@@ -23,7 +24,7 @@ use crate::batch::{Batch, HEADER_SIZE, Header};
 use crate::clock;
 use crate::id::Id;
 
-const READ_AHEAD_BYTES: usize = 4 << 20;
+const READ_AHEAD_BYTES: usize = 2 << 20;
 
 impl Log {
     /// Opens or creates the log in `directory`. It waits for the disk.
@@ -129,13 +130,16 @@ fn replay(path: &Path, summary: &mut Summary) -> Result<bool, LogError> {
     };
     let at_ms = clock::to_ms(metadata.modified().context("open", path)?);
     let bytes = Frozen::open(path).context("open", path)?;
-    let mut loaded_end = synced_size;
+    let (file, mut loaded_end) = (File::open(path).context("open", path)?, synced_size);
     // Batch by batch, each small read would wait for the one before.
-    let mut load = |end: usize| {
+    let mut load = |Range { start, end }: Range<usize>| {
         if end.min(bytes.len()) <= loaded_end {
             return Ok(());
         }
         let range = loaded_end..bytes.len().min(end + READ_AHEAD_BYTES);
+        // Pages that are used again are much cheaper than fresh ones.
+        let passed = synced_size..start - start % READ_AHEAD_BYTES;
+        let _ = bytes.unmap(passed.clone()).and_then(|()| disk::evict(&file, passed));
         loaded_end = range.end;
         bytes.load(range)
     };
@@ -147,14 +151,14 @@ fn replay(path: &Path, summary: &mut Summary) -> Result<bool, LogError> {
 
 fn next_intact(
     bytes: &Frozen,
-    mut load: impl FnMut(usize) -> std::io::Result<()>,
+    mut load: impl FnMut(Range<usize>) -> std::io::Result<()>,
     summary: &Summary,
     at_ms: i64,
 ) -> std::io::Result<Option<Appended>> {
     let position = summary.active.size;
-    load(position + HEADER_SIZE)?;
+    load(position..position + HEADER_SIZE)?;
     let Ok(Some(header)) = Header::parse(&bytes[position..]) else { return Ok(None) };
-    load(position + header.size)?;
+    load(position..position + header.size)?;
     let intact = || {
         let batch = Batch { header, bytes: bytes.get(position..position + header.size)? };
         // Only a segment's first batch can hold the log start. The CRC does not cover the offset.

@@ -13,7 +13,7 @@ const HEADROOM_BYTES: u64 = 32 << 20;
 /// The disk is measured again after this much has been written.
 const ALLOWANCE_MAX: u64 = 4 << 20;
 
-/// Recovery reads what has not been synced, so this bounds its time.
+/// Recovery reads what has not been synced, so this keeps it short.
 const SYNC_STEP_BYTES: u64 = 256 << 20;
 
 /// It is shared by all logs of a node.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, MutexGuard};
 
-use kmirror_io::disk;
+use kmirror_io::{disk, side_by_side};
 
 use super::Log;
 use super::checkpoint::Checkpoint;
@@ -178,10 +178,6 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    fn sync_files(&mut self) -> Result<(), LogError> {
-        self.unsynced.0.iter().try_for_each(|path| sync_file(path))
-    }
-
     fn finish(mut self) -> Option<LogError> {
         if let Err(error) = self.outcome {
             self.log.note_failure(&error);
@@ -207,12 +203,17 @@ fn sync_file(path: &Path) -> Result<(), LogError> {
 }
 
 fn flush(jobs: &mut [Job<'_>]) {
-    let many = jobs.iter().map(|job| job.unsynced.0.len()).sum::<usize>() > SINGLE_SYNCS_MAX;
+    // The kernel reports a lost write once, and a job that has failed would drop that report.
+    let mut jobs: Vec<_> = jobs.iter_mut().filter(|job| job.outcome.is_ok()).collect();
+    let files: Vec<_> = jobs.iter_mut().map(|job| std::mem::take(&mut job.unsynced).0).collect();
+    let many = files.iter().map(|files| files.len()).sum::<usize>() > SINGLE_SYNCS_MAX;
     // If the whole file system fails, the single syncs find out which logs that concerns.
     if !many || disk::sync_file_system(&jobs[0].log.directory).is_err() {
-        jobs.iter_mut().for_each(|job| job.step(Job::sync_files));
+        // One after another, each would wait behind the writes of a backlog, and all take seconds.
+        let outcomes =
+            side_by_side(&files, |files| files.iter().try_for_each(|path| sync_file(path)));
+        jobs.iter_mut().zip(outcomes).for_each(|(job, outcome)| job.step(|_| outcome));
     }
-    jobs.iter_mut().for_each(|job| job.unsynced = Unsynced::default());
 }
 
 impl Log {

@@ -1,4 +1,4 @@
-//! Writes the tail to the disk as it grows, and gives its pages back.
+//! Writes the active segment to the disk as it grows, and gives its pages back.
 //!
 //! Left alone, the kernel keeps the pages and hands out fresh ones, which can cost more CPU than the
 //! copy itself. This also keeps a writer from running far ahead of the disk.
