@@ -15,6 +15,9 @@ use crate::state::{
 };
 use crate::{clock, crash};
 
+/// A commit is one batch, which a stock broker limits in size.
+const DECISIONS_PER_COMMIT: usize = 10_000;
+
 /// A partition on its way through a cutover.
 #[derive(Clone)]
 struct Work {
@@ -209,7 +212,9 @@ impl<D: Destination> Coordinator<D> {
         let decisions = endings.into_iter().filter_map(|(work, ending)| {
             Some(self.decide(self.state.entry(&work.partition)?, ending, now))
         });
-        self.commit(decisions.flatten().collect()).await?;
+        for decisions in decisions.collect::<Vec<_>>().chunks(DECISIONS_PER_COMMIT) {
+            self.commit(decisions.concat()).await?;
+        }
 
         let mut decided = self.work_in(PartitionState::Stopping);
         decided.retain(|work| work.record.handover.is_some());

@@ -194,7 +194,10 @@ impl<D: Destination> Coordinator<D> {
             return;
         }
         let now = Instant::now();
-        let running = [self.placement.laggards().await, self.laggards_elsewhere(now)].concat();
+        let mut running = [self.placement.laggards().await, self.laggards_elsewhere(now)].concat();
+        // Only the oldest of each mirror matters.
+        running.sort_by_key(|laggard| (Arc::clone(&laggard.mirror), laggard.complete_at));
+        running.dedup_by(|later, oldest| later.mirror == oldest.mirror);
         // A partition that is paused, failed or failed over holds offsets back until the source is seen to
         // be alive since. Otherwise, failing over topic by topic would release what the first ones lack.
         self.placement.halted.retain(|_, (halted, since)| {

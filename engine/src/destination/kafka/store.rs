@@ -37,6 +37,8 @@ const PRODUCE_VERSION: i16 = 12;
 const REPLICATION_TIMEOUT_MS: i32 = 4000;
 /// A write is tried for this long, which outlasts the fencing of a dead broker.
 const WRITE_PATIENCE: Duration = Duration::from_secs(20);
+/// A write is one batch, which a broker limits in size.
+const MARKS_PER_WRITE: usize = 5000;
 
 pub type Entry = (Bytes, Option<Bytes>);
 
@@ -268,7 +270,7 @@ impl Joined {
         items: &[(Place, i32, T)],
         change: impl Fn(&mut Mark, &T),
     ) -> Result<(), String> {
-        let entries = |tables: &Tables| {
+        let entries = |items: &[(Place, i32, T)], tables: &Tables| {
             let (image, mut entries) = (self.image(), Vec::new());
             for &(place @ (topic_id, partition), leader_epoch, ref item) in items {
                 self.check_stint(None)?;
@@ -283,7 +285,10 @@ impl Joined {
             }
             Ok(entries)
         };
-        self.write(entries).await
+        for items in items.chunks(MARKS_PER_WRITE) {
+            self.write(|tables| entries(items, tables)).await?;
+        }
+        Ok(())
     }
 
     pub(super) fn mark(&self, place: Place) -> Mark {

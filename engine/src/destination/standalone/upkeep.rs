@@ -78,8 +78,8 @@ impl Standalone {
         let logs = catalog
             .topics()
             .flat_map(|topic| topic.partitions.iter().flatten().map(|log| (log, &topic.config)));
-        let registry = (self.registry.log(), &Table::config());
-        logs.chain([registry])
+        let table = Table::config();
+        logs.chain([self.registry.log(), self.acls.log()].map(|log| (log, &table)))
             .filter_map(|(log, config)| work(log, config).err().filter(|_| !log.is_removed()))
             .collect()
     }

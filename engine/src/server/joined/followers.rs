@@ -202,8 +202,10 @@ impl Reader {
             if offset == bounds.end || (room == 0 && !is_first) {
                 continue;
             } else if offset < seat.log.held_from() {
-                room -= request.max_bytes;
-                relayed.extend(seat.supplier(offset).map(|id| (id, one)));
+                if let Some(supplier) = seat.supplier(offset) {
+                    room -= request.max_bytes;
+                    relayed.push((supplier, one));
+                }
                 continue;
             }
             one.answer.records = seat.log.read_tail(request);

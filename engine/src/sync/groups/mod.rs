@@ -16,6 +16,8 @@ use crate::log::Bounds;
 
 /// Past this many, two readings are joined, where that leaves the smallest gap in time.
 const PENDING_MAX: usize = 32;
+/// The same past this many commits in all of them.
+const PENDING_COMMITS_MAX: usize = 2_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceCommit {
@@ -54,10 +56,11 @@ impl Ledger {
             self.pending.partition_point(|known| known.finished <= reading.finished),
             reading,
         );
-        if self.pending.len() > PENDING_MAX {
+        let commits: usize = self.pending.iter().map(|reading| reading.changes.len()).sum();
+        if self.pending.len() > if commits > PENDING_COMMITS_MAX { 2 } else { PENDING_MAX } {
             let gap = |at: &usize| self.pending[at + 1].finished - self.pending[at - 1].finished;
             // The oldest stays as it is, or a copy that always lags would never reach it.
-            let at = (1..PENDING_MAX).min_by_key(gap).expect("there are many");
+            let at = (1..self.pending.len() - 1).min_by_key(gap).expect("there are many");
             let later = self.pending.remove(at + 1).expect("it has just been looked at");
             let earlier = &mut self.pending[at];
             earlier.changes.extend(later.changes);
