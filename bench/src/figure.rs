@@ -52,3 +52,8 @@ pub const P99: Figure =
     Figure::new("p99Ms", "p99 ms", 2).drawn("99th percentile, ms (less is better)");
 pub const LONGEST: Figure = Figure::new("maxMs", "max ms", 1);
 pub const TIMED: Figure = Figure::new("records", "Records", 0);
+
+pub const FIRST_COPY: Figure = Figure::new("firstCopySeconds", "First copy s", 2);
+pub const DESCRIBE: Figure = Figure::new("describeSeconds", "describe s", 2);
+pub const RESTART: Figure = Figure::new("restartSeconds", "Restart s", 2);
+pub const FAILOVER: Figure = Figure::new("failoverSeconds", "failover s", 2);

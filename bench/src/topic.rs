@@ -117,7 +117,8 @@ impl Topic {
             .with_partition_max_bytes(1);
         let topic =
             FetchTopic::default().with_topic(self.wire_name()).with_partitions(vec![partition]);
-        let response = server.call(11, &FetchRequest::default().with_topics(vec![topic]));
+        let request = FetchRequest::default().with_isolation_level(1).with_topics(vec![topic]);
+        let response = server.call(11, &request);
         let mut answers = response.responses.into_iter().flat_map(|topic| topic.partitions);
         answers.any(|answer| answer.records.is_some_and(|records| !records.is_empty()))
     }

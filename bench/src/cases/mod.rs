@@ -4,12 +4,16 @@ mod cleaner;
 mod copying;
 mod delay;
 mod disk;
+mod growth;
 mod quiet;
 mod restart;
 mod serving;
 
+use std::time::Instant;
+
 use anyhow::Result;
 use clap::ValueEnum;
+use kmirror_harness::Node;
 
 use crate::bench::Bench;
 
@@ -38,6 +42,8 @@ pub enum Case {
     CatchUp,
     /// Memory, disk, CPU and the time of commands with 10,000 quiet partitions
     Quiet,
+    /// Times and memory with ten times the partitions, groups, segments and aborted transactions
+    Growth,
     /// Time to serve after SIGKILL with 20 GiB stored
     Restart,
     /// CPU to serve a consumer, beside a stock broker
@@ -61,10 +67,17 @@ impl Case {
             Self::Delay => delay::run(bench, false),
             Self::CatchUp => delay::run(bench, true),
             Self::Quiet => quiet::run(bench),
+            Self::Growth => growth::run(bench),
             Self::Restart => restart::run(bench),
             Self::Consume => serving::consume(bench),
             Self::Produce => serving::produce(bench),
             Self::Cleaner => cleaner::run(bench),
         }
     }
+}
+
+fn time_command(node: &Node, line: &str) -> f64 {
+    let start = Instant::now();
+    node.ask(line).success();
+    start.elapsed().as_secs_f64()
 }

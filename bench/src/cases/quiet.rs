@@ -8,9 +8,10 @@ use std::{fs, io, thread};
 use anyhow::{Result, ensure};
 use kmirror_harness::{Node, Wire};
 
+use super::time_command;
 use crate::bench::{Bench, contender};
 use crate::contents::sync;
-use crate::figure::{Figure, HEAP, MIB, Reading};
+use crate::figure::{DESCRIBE, FAILOVER, FIRST_COPY, Figure, HEAP, MIB, RESTART, Reading};
 use crate::kafka::Kafka;
 use crate::peers::Mirror;
 use crate::topic::Topic;
@@ -24,12 +25,8 @@ const SETTLING: Duration = Duration::from_secs(10);
 /// It takes in one search for new topics.
 const IDLING: Duration = Duration::from_secs(30);
 
-const FIRST_COPY: Figure = Figure::new("firstCopySeconds", "First copy s", 2);
 const DISK: Figure = Figure::new("diskMib", "Disk MiB", 0);
 const IDLE_CPU: Figure = Figure::new("idleCorePercent", "% of a core", 1);
-const DESCRIBE: Figure = Figure::new("describeSeconds", "describe s", 2);
-const RESTART: Figure = Figure::new("restartSeconds", "Restart s", 2);
-const FAILOVER: Figure = Figure::new("failoverSeconds", "failover s", 2);
 
 pub fn run(bench: &Bench) -> Result<()> {
     let kafka = Kafka::plain(&bench.dir)?;
@@ -103,12 +100,6 @@ impl Quiet<'_> {
             follow(topic.partitions.into(), || Ok(topic.records(&mut server) as f64))
         })
     }
-}
-
-fn time_command(node: &Node, line: &str) -> f64 {
-    let start = Instant::now();
-    node.ask(line).success();
-    start.elapsed().as_secs_f64()
 }
 
 /// The blocks that `path` and everything under it take.
