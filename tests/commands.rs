@@ -40,7 +40,7 @@ fn the_demo_needs_nothing_and_leaves_nothing() {
     let mut demo = Command::new(BINARY);
     demo.arg("demo").env_clear().env("TMPDIR", scratch.path()).current_dir(scratch.path());
     let story = run_briefly(&mut demo).success();
-    for claim in ["record by record", "refused a write", "Failed over", "Read back"] {
+    for claim in ["Verified all 3000", "refused a write", "Failed over", "Read back"] {
         assert!(story.contains(claim), "{story}");
     }
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);

@@ -18,7 +18,7 @@ const EAGER: Settings = &[("cleanup.policy", "compact"), ("min.cleanable.dirty.r
 /// The latest committed value of each key that has one.
 type Table = BTreeMap<String, String>;
 
-fn cleaning_node() -> NodeBuilder {
+pub fn cleaning_node() -> NodeBuilder {
     tidy_node().set("log.cleaner.backoff.ms", "20").set("log.segment.bytes", "16384")
 }
 

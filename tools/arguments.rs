@@ -1,5 +1,6 @@
 //! The command line, defined once.
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
@@ -32,7 +33,7 @@ pub enum Command {
     Pause(Scope),
     /// Go on copying after a pause
     Resume(Scope),
-    /// Start FAILED partitions again
+    /// Start FAILED partitions again, and repair damaged ones
     Recover(Recover),
     /// Stop mirroring and take writes; it needs no source
     #[command(visible_alias = "remove")]
@@ -45,6 +46,8 @@ pub enum Command {
     List(Target),
     /// Show how far each partition is, and what holds it up
     Describe(Describe),
+    /// Compare the copy with the source while mirroring goes on, and name the first difference
+    Verify(Verify),
     /// Manage who can log in with a password; it works on the data directory, running or not
     #[command(subcommand)]
     User(User),
@@ -276,9 +279,24 @@ pub struct Describe {
     /// Only this mirror
     #[arg(long, value_name = "NAME")]
     pub mirror: Option<String>,
-    /// Only partitions that are FAILED
+    /// Only partitions that are FAILED or damaged
     #[arg(long)]
     pub failed: bool,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// The mirror's name
+    #[arg(long, value_name = "NAME")]
+    pub mirror: String,
+    /// Only these topics: names or regular expressions, separated by commas
+    #[arg(long, visible_alias = "topics", value_name = "PATTERN")]
+    pub topic: Option<Pattern>,
+    /// Read at most this many bytes a second from each side [default: the node's throttled rate]
+    #[arg(long, value_name = "BYTES")]
+    pub throttle: Option<NonZeroU64>,
     #[command(flatten)]
     pub target: Target,
 }

@@ -9,7 +9,7 @@ use crate::{remote, wording};
 
 pub fn describe(arguments: Describe) -> anyhow::Result<()> {
     let mut rows = remote::call(&arguments.target, &DescribeMirrors { mirror: arguments.mirror })?;
-    rows.retain(|row| !arguments.failed || row.state == PartitionState::Failed);
+    rows.retain(|row| !arguments.failed || row.state == PartitionState::Failed || row.damaged);
     if arguments.target.json {
         return Ok(output::json(&rows)?);
     }

@@ -12,6 +12,7 @@ mod remote;
 mod report;
 mod run;
 mod user;
+mod verify;
 mod wording;
 
 use std::process::ExitCode;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         Command::Delete(arguments) => mirrors::delete(arguments),
         Command::List(arguments) => mirrors::list(&arguments),
         Command::Describe(arguments) => describe::describe(arguments),
+        Command::Verify(arguments) => verify::verify(arguments),
         Command::User(command) => user::user(command),
         Command::Export(arguments) => export::export(arguments),
         Command::DumpLog(arguments) => dump_log::dump_log(&arguments),

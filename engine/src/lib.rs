@@ -15,6 +15,7 @@ mod coordinator;
 mod fetcher;
 mod server;
 mod sync;
+mod verify;
 
 mod destination;
 

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod bus_error;
 pub mod disk;
 #[cfg(feature = "gssapi")]
 pub mod kerberos;
@@ -18,9 +19,11 @@ mod shard;
 mod socket;
 mod stream;
 mod tls;
+mod uncached;
 
 pub use mapped::{Appender, Frozen};
 pub use pool::{Pool, side_by_side};
 pub use shard::{Backend, Cores, spawn_shard};
 pub use socket::Closer;
 pub use stream::{Lent, Stream, listen};
+pub use uncached::Uncached;

@@ -20,6 +20,11 @@ use rustix::param::page_size;
 /// A write past the page cache must be aligned to this, in memory and in the file.
 pub(crate) const BLOCK_SIZE: usize = 4096;
 
+fn map(file: &File, len: usize) -> io::Result<Arc<MmapRaw>> {
+    crate::bus_error::explain();
+    MmapOptions::new().len(len).map_raw_read_only(file).map(Arc::new)
+}
+
 /// What a file held at one moment. Any thread may read it.
 #[derive(Clone, Debug, Default)]
 pub struct Frozen {
@@ -35,8 +40,7 @@ impl Frozen {
         if len == 0 {
             return Ok(Self::default());
         }
-        let map = MmapOptions::new().len(len).map_raw_read_only(&file)?;
-        Ok(Self { map: Some(Arc::new(map)), len })
+        Ok(Self { map: Some(map(&file, len)?), len })
     }
 
     /// The first `len` bytes, or all if there are fewer.
@@ -213,9 +217,7 @@ impl Appender {
             let len = size.saturating_mul(8).min(size + (1 << 30)).max(1 << 16);
             // Readers keep the old map, which shows the same pages.
             self.retired.extend(self.frozen.map.as_ref().map(Arc::downgrade));
-            self.frozen.map = Some(Arc::new(
-                MmapOptions::new().len(len).map_raw_read_only(&File::open(&self.path)?)?,
-            ));
+            self.frozen.map = Some(map(&File::open(&self.path)?, len)?);
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ mod faults;
 mod nodes;
 mod runbooks;
 mod security;
+mod verify;
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};

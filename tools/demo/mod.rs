@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use kafka_protocol::ResponseError;
 use kmirror_engine::admin::{
-    AddTopicsToMirror, CreateMirror, DescribeMirrors, RemoveTopicsFromMirror,
+    AddTopicsToMirror, CreateMirror, DescribeMirrors, RemoveTopicsFromMirror, Verdict, VerifyMirror,
 };
 use kmirror_engine::{AdminClient, PartitionState, StartFrom};
 use site::{Entry, GROUP, Site, TOPIC};
@@ -51,11 +51,8 @@ async fn story() -> anyhow::Result<()> {
     wait_for_copy(&mut copy, &writer).await?;
     say(format!("Mirrored them, and {count} more that were written meanwhile."))?;
 
-    writer.verify(&mut source).await.context("the source differs from what was written")?;
-    let count = writer.verify(&mut copy).await.context("the copy differs from the source")?;
-    say(format!(
-        "Compared all {count} record by record: same offsets, timestamps, keys and values."
-    ))?;
+    let count = verify(&mut copy, &writer).await?;
+    say(format!("Verified all {count}: the copy has the source's batches, at the same offsets."))?;
 
     let reason = expect_refusal(&mut copy).await?;
     say(format!("The copy refused a write: {reason}"))?;
@@ -82,7 +79,8 @@ async fn story() -> anyhow::Result<()> {
     ensure!(reader.partitions == writer.partitions, "the group skipped or repeated records");
     say(format!("The group resumed there and read the other {count}: none skipped, none twice."))?;
 
-    let count = writer.verify(&mut copy).await.context("the log differs from what was written")?;
+    let count =
+        writer.read_back(&mut copy).await.context("the log differs from what was written")?;
     copy.stop()?;
     say(format!("Read back all {count} from it, stopped it and removed the files."))
 }
@@ -113,7 +111,7 @@ impl Writer {
     }
 
     /// Checks that `site` has these records and no others, and returns how many that is.
-    async fn verify(&self, site: &mut Site) -> anyhow::Result<usize> {
+    async fn read_back(&self, site: &mut Site) -> anyhow::Result<usize> {
         for (partition, written) in (0..).zip(&self.partitions) {
             let read = site.read(partition, 0).await?;
             let end = read.len().max(written.len());
@@ -196,6 +194,18 @@ async fn wait_for_copy(copy: &mut Site, writer: &Writer) -> anyhow::Result<()> {
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
+}
+
+/// Does what `kmirror verify` does, and returns how many records it has found to be the same.
+async fn verify(copy: &mut Site, writer: &Writer) -> anyhow::Result<i64> {
+    let call = VerifyMirror { mirror: MIRROR.into(), ..Default::default() };
+    let (rows, _) = crate::verify::follow(&mut copy.client, &call, |_| ()).await?;
+    ensure!(
+        rows.iter().all(|row| row.verdict == Verdict::Same && row.compared_from == Some(0))
+            && writer.ends_at(rows.iter().map(|row| row.compared_until)),
+        "the copy differs from the source: {rows:?}"
+    );
+    Ok(rows.iter().filter_map(|row| row.compared_until).sum())
 }
 
 /// Tries a write, and returns the reason that the node gives for refusing it.

@@ -8,6 +8,7 @@ mod growth;
 mod quiet;
 mod restart;
 mod serving;
+mod verify;
 
 use std::time::Instant;
 
@@ -52,6 +53,8 @@ pub enum Case {
     Produce,
     /// Rate of compaction, beside a stock broker
     Cleaner,
+    /// Rate of `verify`, beside the mirror's; one flipped bit in 4 GiB
+    Verify,
 }
 
 impl Case {
@@ -72,6 +75,7 @@ impl Case {
             Self::Consume => serving::consume(bench),
             Self::Produce => serving::produce(bench),
             Self::Cleaner => cleaner::run(bench),
+            Self::Verify => verify::run(bench),
         }
     }
 }

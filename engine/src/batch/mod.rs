@@ -105,8 +105,7 @@ impl Header {
             _ => {}
         }
         let Some(bytes) = bytes.first_chunk::<HEADER_SIZE>() else { return Ok(None) };
-        let size =
-            usize::try_from(i32::from_be_bytes(field(bytes, LENGTH_AT))).unwrap_or(0) + PREFIX_SIZE;
+        let size = size_of(bytes).unwrap_or(0);
         if size < HEADER_SIZE {
             return Err(BatchError::Invalid("length"));
         }
@@ -225,6 +224,31 @@ impl<'a> Batch<'a> {
         Ok(Header::parse(bytes)?
             .and_then(|header| Some(Self { header, bytes: bytes.get(..header.size)? })))
     }
+
+    /// Whether the two differ only in what mirroring rewrites: leader epoch, producer ID and CRC.
+    pub fn has_contents_of(&self, other: &Batch<'_>) -> bool {
+        self.bytes[..LEADER_EPOCH_AT] == other.bytes[..LEADER_EPOCH_AT]
+            && self.bytes[ATTRIBUTES_AT..PRODUCER_ID_AT]
+                == other.bytes[ATTRIBUTES_AT..PRODUCER_ID_AT]
+            && self.bytes[PRODUCER_EPOCH_AT..] == other.bytes[PRODUCER_EPOCH_AT..]
+    }
+}
+
+/// The size that the batch at the start of `bytes` claims, whatever its other fields are.
+pub fn size_of(bytes: &[u8]) -> Option<usize> {
+    let length = i32::from_be_bytes(field(bytes.get(..PREFIX_SIZE)?, LENGTH_AT));
+    Some(usize::try_from(length).ok()? + PREFIX_SIZE)
+}
+
+/// The size of the whole batches at the start of `bytes` whose CRCs are right, and what is wrong with the
+/// one after them.
+pub fn check_all(bytes: &[u8]) -> (usize, Option<BatchError>) {
+    let mut len = 0;
+    let checked = batches(bytes).try_for_each(|batch| {
+        let Batch { header, bytes } = batch?;
+        header.verify(bytes).map(|()| len += header.size)
+    });
+    (len, checked.err())
 }
 
 /// Walks the whole batches in `bytes`. It ends at a batch that is cut off, or after an error.

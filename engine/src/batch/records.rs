@@ -39,6 +39,17 @@ pub struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
+    /// What a consumer would find different in `other`, which has the same offset.
+    pub fn difference(&self, other: &Record<'_>) -> Option<&'static str> {
+        let parts = [
+            ("keys", self.key == other.key),
+            ("values", self.value == other.value),
+            ("headers", self.headers == other.headers),
+            ("timestamps", self.timestamp == other.timestamp),
+        ];
+        parts.into_iter().find(|(_, is_same)| !is_same).map(|(name, _)| name)
+    }
+
     /// The keys of its headers.
     pub fn header_keys(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         let mut rest = self.headers;

@@ -1,9 +1,12 @@
-//! Reads a small topic whole.
+//! Reads one partition, or a small topic whole.
+
+use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::fetch_response::PartitionData;
 
 use super::{Cause, ClientError, Connection, Leader};
 use crate::batch;
@@ -32,18 +35,7 @@ impl Connection {
             .map(|end| (end.error_code, end.offset));
         let (end, mut pieces) = (self.answered(end)?, Vec::new());
         while from < end {
-            let partition = FetchPartition::default()
-                .with_current_leader_epoch(leader.epoch)
-                .with_fetch_offset(from)
-                .with_partition_max_bytes(FETCH_BYTES);
-            let asked =
-                FetchTopic::default().with_topic(string(topic)).with_partitions(vec![partition]);
-            let request =
-                FetchRequest::default().with_max_bytes(FETCH_BYTES).with_topics(vec![asked]);
-            let response = self
-                .call_at(&request, self.version::<FetchRequest>()?.min(FETCH_TOPIC_IDS - 1))
-                .await?;
-            let answer = response.responses.into_iter().flat_map(|topic| topic.partitions).next();
+            let (answer, _) = self.fetch_one(&asked[0].0, leader, from, FETCH_BYTES).await?;
             let records = self
                 .answered(answer.map(|answer| (answer.error_code, answer.records)))?
                 .unwrap_or_default();
@@ -55,6 +47,29 @@ impl Connection {
             pieces.push(records);
         }
         Ok(pieces)
+    }
+
+    /// Fetches as a `read_uncommitted` consumer, without a session or a wait. Also returns for how long the
+    /// broker wants to be left alone.
+    pub async fn fetch_one(
+        &mut self,
+        name: &TopicPartition,
+        leader: Leader,
+        offset: i64,
+        max_bytes: i32,
+    ) -> Result<(Option<PartitionData>, Duration), ClientError> {
+        let partition = FetchPartition::default()
+            .with_partition(name.partition)
+            .with_current_leader_epoch(leader.epoch)
+            .with_fetch_offset(offset)
+            .with_partition_max_bytes(max_bytes);
+        let asked =
+            FetchTopic::default().with_topic(string(&name.topic)).with_partitions(vec![partition]);
+        let request = FetchRequest::default().with_max_bytes(max_bytes).with_topics(vec![asked]);
+        let version = self.version::<FetchRequest>()?.min(FETCH_TOPIC_IDS - 1);
+        let response = self.call_at(&request, version).await?;
+        let wait = Duration::from_millis(response.throttle_time_ms.max(0) as u64);
+        Ok((response.responses.into_iter().flat_map(|topic| topic.partitions).next(), wait))
     }
 
     /// What a response says about its one partition, given with its error code.

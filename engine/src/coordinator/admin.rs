@@ -9,13 +9,15 @@ use kmirror_io::mailbox::Reply;
 
 use super::cutover::find_ending;
 use super::cuts::Measured;
-use super::{Coordinator, Shared, add, nodes, promote, source};
+use super::verify::Runs;
+use super::{Coordinator, Shared, add, nodes, promote, recover, source};
 use crate::destination::{CONFLICT, Destination};
 use crate::id::TopicPartition;
 use crate::protocol::admin::{
     AddTopicsToMirror, AdminCall, AlterMirror, CreateMirror, Cut, DeleteMirror, DescribeMirrors,
-    Forward, LastMirroredOffsets, ListMirrors, Outcome, PartitionOutcome, PauseMirror,
-    RecoverMirror, Refusal, RemoveTopicsFromMirror, ReportShare, to_json,
+    FollowVerification, Forward, LastMirroredOffsets, ListMirrors, Outcome, PartitionOutcome,
+    PauseMirror, RecoverMirror, Refusal, RemoveTopicsFromMirror, ReportShare, VerifyMirror,
+    to_json,
 };
 use crate::server::Request;
 use crate::state::commands::{refuse, some_of};
@@ -27,7 +29,12 @@ const CREATE_CONTACT_TIMEOUT: Duration = Duration::from_secs(5);
 const ARRIVAL_POLL: Duration = Duration::from_millis(10);
 const CONFLICTS_MAX: usize = 20;
 
-pub(super) async fn handle<D: Destination>(shared: Shared<D>, destination: D, request: Request) {
+pub(super) async fn handle<D: Destination>(
+    shared: Shared<D>,
+    destination: D,
+    runs: Runs,
+    request: Request,
+) {
     match request {
         Request::Admin { key, body, mut reply } => {
             let answer = match key {
@@ -39,6 +46,7 @@ pub(super) async fn handle<D: Destination>(shared: Shared<D>, destination: D, re
                         let answer = take_call(
                             &shared,
                             &destination,
+                            &runs,
                             call.key,
                             call.body.as_bytes(),
                             &mut reply,
@@ -55,7 +63,9 @@ pub(super) async fn handle<D: Destination>(shared: Shared<D>, destination: D, re
                     };
                     match forwarded {
                         Some(answer) => answer,
-                        None => take_call(&shared, &destination, key, &body, &mut reply).await,
+                        None => {
+                            take_call(&shared, &destination, &runs, key, &body, &mut reply).await
+                        }
                     }
                 }
             };
@@ -77,10 +87,14 @@ pub(super) async fn handle<D: Destination>(shared: Shared<D>, destination: D, re
 async fn take_call<D: Destination>(
     shared: &Shared<D>,
     destination: &D,
+    runs: &Runs,
     key: i16,
     body: &[u8],
     reply: &mut Reply<Bytes>,
 ) -> Bytes {
+    if key == FollowVerification::KEY {
+        return serve(body, async |call: FollowVerification| runs.follow(shared, call).await).await;
+    }
     let conflict = to_json(&Err::<(), _>(Refusal(CONFLICT.into())));
     for _ in 0..CONFLICTS_MAX {
         if !destination.other_nodes().is_empty() {
@@ -91,7 +105,7 @@ async fn take_call<D: Destination>(
             coordinator.settle().await;
         }
         drop(coordinator);
-        let answer = call(shared, key, body, reply.abandoned()).await;
+        let answer = call(shared, runs, key, body, reply.abandoned()).await;
         if answer != conflict {
             return answer;
         }
@@ -132,6 +146,7 @@ async fn arrive<D: Destination>(
 
 async fn call<D: Destination>(
     shared: &Shared<D>,
+    runs: &Runs,
     key: i16,
     body: &[u8],
     abandoned: impl Future<Output = ()>,
@@ -168,10 +183,12 @@ async fn call<D: Destination>(
         }
         RecoverMirror::KEY => {
             serve(body, async |call: RecoverMirror| {
-                let outcome = shared.lock().await.recover(call).await;
-                arrive(shared, outcome).await
+                arrive(shared, recover::recover(shared, call, abandoned).await).await
             })
             .await
+        }
+        VerifyMirror::KEY => {
+            serve(body, async |call: VerifyMirror| runs.start(shared, call).await).await
         }
         RemoveTopicsFromMirror::KEY => {
             let remove = async |call: RemoveTopicsFromMirror| {
@@ -265,6 +282,12 @@ impl<D: Destination> Coordinator<D> {
         call: &RemoveTopicsFromMirror,
     ) -> Result<Outcome, Refusal> {
         let topics = self.state.select(&call.mirror, call.topics.as_ref())?;
+        let damage = self.known_damage(&topics);
+        if let Some(first) = damage.first().filter(|_| call.promote.is_some()) {
+            refuse!(
+                "nothing has changed, since records would be lost; `failover` goes on regardless. {first}"
+            );
+        }
         let (name, before) = self.state.mirror(&call.mirror)?;
         let mut mirror = before.clone();
         let mut changes = self.state.plan_stop(&mut mirror, &topics);
@@ -288,6 +311,7 @@ impl<D: Destination> Coordinator<D> {
             }
             self.sync_offsets().await;
         }
+        notes.extend(damage);
         notes.extend(self.offsets_note(call));
         let unwritten = self
             .sources
@@ -407,7 +431,11 @@ fn report(
     rows.collect()
 }
 
-fn row_of(entry: Entry<'_>, cut: Option<Cut>, obstacle: Option<String>) -> PartitionOutcome {
+pub(super) fn row_of(
+    entry: Entry<'_>,
+    cut: Option<Cut>,
+    obstacle: Option<String>,
+) -> PartitionOutcome {
     let (state, error_message) = match (entry.record.state, obstacle) {
         (PartitionState::Preparing, None) => (PartitionState::Mirroring, None),
         (PartitionState::Stopping | PartitionState::Stopped, None) => {

@@ -33,7 +33,11 @@ pub(super) type Ending = Option<(MirroredEnd, Option<Loss>)>;
 pub(super) fn find_ending(log: &Log, record: &PartitionRecord) -> Result<Ending, LogError> {
     let Some(end) = log.mirrored_end().filter(|_| record.cut.is_none()) else { return Ok(None) };
     let loss = if end.offset < log.bounds().end {
-        log.measure_cut(Some(end.offset), usize::MAX)?
+        match log.measure_cut(Some(end.offset), usize::MAX) {
+            // Damage must not stop a failover, so nothing is cut.
+            Err(LogError::Corrupt { .. }) => None,
+            measured => measured?,
+        }
     } else {
         None
     };
@@ -229,8 +233,10 @@ impl<D: Destination> Coordinator<D> {
                 .filter(|_| !work.log.is_own())
                 .map_or(Ok(()), |cut| writer.cut(Some(cut.offset)))
             {
-                // With no room to save them, the batches stay. Their transactions are aborted anyway.
-                Ok(()) | Err(LogError::DiskFull(_)) => writer.end_mirroring(),
+                // With damage, or no room to save them, the batches stay. Their transactions are aborted anyway.
+                Ok(()) | Err(LogError::DiskFull(_) | LogError::Corrupt { .. }) => {
+                    writer.end_mirroring()
+                }
                 Err(error) => return Err(error),
             }
             Ok(())

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Coordinator;
+use super::recover::SET_ASIDE;
 use super::source::Watched;
+use super::verify::REPAIR;
 use crate::clock;
 use crate::destination::{Catalog, Destination};
 use crate::fetcher::Status;
@@ -18,7 +20,36 @@ use crate::state::{Entry, PartitionState};
 /// A copy whose recovery point is younger than this is keeping up.
 const KEEPING_UP: Duration = Duration::from_secs(2);
 
+/// One that is failed over is not, and can have records that no source has.
+pub(super) fn is_copy(entry: Entry<'_>) -> bool {
+    !matches!(entry.record.state, PartitionState::Stopping | PartitionState::Stopped)
+}
+
+/// Whether a partition's files are so damaged that its log cannot be opened.
+pub(super) fn is_unopened(catalog: &Catalog, partition: &TopicPartition) -> bool {
+    matches!(catalog.partition(partition), Some(Err(LogError::Damaged { .. })))
+}
+
+/// What is known to be wrong with a copy that is served, and what to do.
+pub(super) fn damage_of(entry: Entry<'_>, catalog: &Catalog) -> Option<String> {
+    let files = catalog.log(&entry.partition()).map(|log| log.damage()).unwrap_or_default();
+    let first = files.first().map(|first| match files.len() {
+        1 => format!("{first}; {REPAIR}"),
+        count => format!("{first}; {count} files are damaged in all; {REPAIR}"),
+    });
+    first.or(entry.record.difference.as_ref().map(|found| found.reason.clone()))
+}
+
 impl<D: Destination> Coordinator<D> {
+    /// A line for each partition of `topics` whose copy is known to be wrong.
+    pub(super) fn known_damage(&self, topics: &[Arc<str>]) -> Vec<String> {
+        let catalog = self.destination.catalog();
+        let entries = topics.iter().flat_map(|topic| self.state.entries_of(topic));
+        entries
+            .filter_map(|it| Some(format!("{}: {}", it.partition(), damage_of(it, &catalog)?)))
+            .collect()
+    }
+
     pub(super) fn list(&self) -> Vec<Listing> {
         let listings = self.state.mirrors.iter().map(|(name, mirror)| Listing {
             mirror: name.to_string(),
@@ -114,8 +145,8 @@ impl<D: Destination> Coordinator<D> {
         if let Some(row) = remote {
             return Description { error_message: row.error_message.clone().or(delay), ..row };
         }
-        let damaged = matches!(catalog.partition(&partition), Some(Err(LogError::Damaged { .. })));
-        let is_copy = !matches!(record.state, PartitionState::Stopping | PartitionState::Stopped);
+        let is_unopened = is_unopened(catalog, &partition);
+        let is_copy = is_copy(entry);
         let status =
             self.placement.last_status(&partition).filter(|_| is_copy).cloned().unwrap_or_default();
         let Status { source_offset, current, wants_view, error, note, .. } = status.clone();
@@ -139,6 +170,10 @@ impl<D: Destination> Coordinator<D> {
             })
             .or_else(|| self.stuck.get(&partition).or(source_error).cloned())
             .or(error.filter(|_| running));
+        let damage = damage_of(entry, catalog);
+        let advice = (is_unopened && is_copy).then(|| SET_ASIDE.into());
+        let errors: Vec<_> =
+            [error_message, advice, damage.clone()].into_iter().flatten().collect();
         let end = log.as_ref().ok().map(|log| log.bounds().replicated().end);
         let age = |at: Option<Instant>| at.map(|at| at.elapsed().as_millis() as u64);
         Description {
@@ -150,12 +185,13 @@ impl<D: Destination> Coordinator<D> {
             destination_offset: end,
             lag: source_offset.zip(end).map(|(source, end)| (source - end).max(0)),
             state: match record.state {
-                _ if damaged && is_copy => PartitionState::Failed,
+                _ if is_unopened && is_copy => PartitionState::Failed,
                 // It takes no writes yet.
                 PartitionState::Stopped if delay.is_some() => PartitionState::Stopping,
                 state => state,
             },
-            error_message,
+            error_message: (!errors.is_empty()).then(|| errors.join("; ")),
+            damaged: is_unopened || damage.is_some(),
             note: self
                 .warning(entry, &partition, catalog, life_ms)
                 .filter(|_| is_copy)

@@ -21,6 +21,7 @@ mod promote;
 mod recover;
 mod secrets;
 mod source;
+mod verify;
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -153,12 +154,13 @@ impl<D: Destination> Started<D> {
         let (mut requests, destination) =
             (tokio::task::JoinSet::new(), self.shared.lock().await.destination.clone());
         requests.spawn_local(nodes::keep_asking(Rc::clone(&self.shared), destination.clone()));
+        let runs = verify::Runs::default();
         let [mut retries, mut offsets] = [RETRY_INTERVAL, OFFSETS_INTERVAL].map(clock::ticks);
         loop {
             tokio::select! {
                 () = &mut stop => break,
                 request = inputs.requests.receive() => {
-                    requests.spawn_local(admin::handle(Rc::clone(&self.shared), destination.clone(), request));
+                    requests.spawn_local(admin::handle(Rc::clone(&self.shared), destination.clone(), runs.clone(), request));
                 }
                 Some(_) = requests.join_next() => {}
                 () = destination.changed() => self.shared.lock().await.settle().await,
@@ -171,6 +173,7 @@ impl<D: Destination> Started<D> {
                 }
                 _ = offsets.tick() => self.shared.lock().await.sync_offsets().await,
                 _ = retries.tick() => {
+                    runs.forget_abandoned();
                     let mut coordinator = self.shared.lock().await;
                     if coordinator.unsettled.is_some() || !coordinator.stuck.is_empty() {
                         coordinator.settle().await;

@@ -6,6 +6,7 @@ mod offsets;
 mod standalone;
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -102,6 +103,21 @@ pub trait Destination: Clone + 'static {
         _: &C,
     ) -> Result<Result<C::Response, Refusal>, String> {
         Err(format!("there is no node {id}"))
+    }
+
+    /// The Kafka cluster whose brokers have the copies, for any thread.
+    fn cluster(&self) -> Option<kafka::Guest> {
+        None
+    }
+
+    /// Tries again to open the damaged logs of `partitions`. If `afresh`, it moves their files away
+    /// first, and returns where to.
+    async fn reopen(
+        &self,
+        _: Vec<TopicPartition>,
+        _afresh: bool,
+    ) -> Result<Vec<PathBuf>, LogError> {
+        Ok(Vec::new())
     }
 
     /// The topics as of now.

@@ -68,6 +68,7 @@ impl Partition {
 
     /// Reads all of `log` that is not hidden.
     pub(super) fn of(name: TopicPartition, topic_id: Id, log: &Log) -> Result<Self, Failure> {
+        log.check_batches()?;
         let bounds = log.bounds();
         let mut partition = Self {
             start_offset: bounds.start,
@@ -108,6 +109,9 @@ impl Partition {
             let batch = Batch::parse(&bytes[position..]).map_err(|cause| damaged(&cause))?;
             let Batch { header, bytes } = batch.ok_or_else(|| damaged(&"a batch is cut off"))?;
             header.verify(bytes).map_err(|cause| damaged(&cause))?;
+            if Some(header.base_offset) < end {
+                return Err(damaged(&"a batch overlaps the one before it"));
+            }
             if ProducerIdMap::is_untagged(header.producer_id) {
                 self.next_producer_id = self.next_producer_id.max(header.producer_id + 1);
             }

@@ -24,6 +24,8 @@ pub(super) struct Checkpoint {
     pub(super) sealed_count: usize,
     /// How many of them have a transaction index, without which aborted records would show.
     pub(super) aborted_count: usize,
+    /// The base offset of the first of them, which a hidden one could otherwise stand in for.
+    pub(super) first_sealed: Option<i64>,
     pub(super) summary: Summary,
 }
 

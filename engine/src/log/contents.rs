@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use super::LogError;
 use super::cleaner::Cleaned;
 use super::completeness::Complete;
+use super::damage::Damage;
 use super::epochs::EpochHistory;
 use super::index::{Aborted, Index, OffsetEntry, TimeEntry};
 use super::producers::Producers;
@@ -160,6 +161,9 @@ pub(super) struct Summary {
     /// Since when each segment has been wholly below the log start, by base offset.
     pub(super) hidden_since: BTreeMap<i64, i64>,
     pub(super) cleaned: Cleaned,
+    /// By offset.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) damage: Vec<Damage>,
     /// The files still hold what a cut has removed.
     pub(super) cutting: bool,
     pub(super) active: ActiveSegment,
@@ -214,17 +218,7 @@ impl Summary {
         self.has_markers |= batch.outcome.is_some();
         self.unfinished_from = transactions::is_data(header)
             .then(|| self.unfinished_from.unwrap_or(header.base_offset));
-        if let Some(aborted) = self.open_transactions.add(header, batch.outcome) {
-            self.active.aborted.recent.push(Aborted {
-                producer_id: aborted.producer_id,
-                first_offset: aborted.first_offset,
-                last_offset: header.last_offset,
-                last_stable_offset: self
-                    .open_transactions
-                    .first_offset()
-                    .unwrap_or(self.end_offset),
-            });
-        }
+        self.active.aborted.recent.extend(self.open_transactions.index(header, batch.outcome));
     }
 }
 
@@ -258,6 +252,8 @@ pub(super) struct Contents {
     /// Nothing is appended until this revision is synced, since recovery would misread it.
     pub(super) required_revision: u64,
     pub(super) sync_error: Option<LogError>,
+    /// Held by the cleaner or a repair, which write their segments in the same directory.
+    pub(super) rewriting: Arc<tokio::sync::Mutex<()>>,
     pub(super) tail: Option<Tail>,
     waiters: Vec<Weak<Notify>>,
 }
@@ -337,6 +333,11 @@ impl Contents {
     pub(super) fn needed_counts(&self) -> (usize, usize) {
         let needed = self.sealed_from(self.summary.start_offset);
         (needed.len(), needed.iter().filter(|sealed| sealed.has_aborted).count())
+    }
+
+    /// The base offset of the first sealed segment that is not wholly hidden.
+    pub(super) fn first_needed(&self) -> Option<i64> {
+        self.sealed_from(self.summary.start_offset).first().map(|first| first.base_offset)
     }
 
     /// The base offset and size of every segment, hidden ones included.

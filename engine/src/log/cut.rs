@@ -24,6 +24,9 @@ use crate::crash;
 /// How long readers get to let go of a segment before it is copied instead of shortened.
 const READERS_WAIT: Duration = Duration::from_millis(100);
 
+/// Lies beside the saved segments if some are known to be damaged, and says where.
+const DAMAGE_FILE: &str = "damage.txt";
+
 /// What a cut would remove.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Loss {
@@ -85,7 +88,10 @@ impl Log {
         let bounds = self.bounds();
         let first_offset = point.end.unwrap_or(bounds.start);
         let mut tally = Tally::new(first_offset..bounds.end, budget);
-        self.scan(first_offset..bounds.end, |batch| Ok(tally.add(&batch.header)))?;
+        match self.scan(first_offset..bounds.end, |batch| Ok(tally.add(&batch.header))) {
+            Err(LogError::Corrupt { offset, .. }) => tally.give_up_at(offset),
+            scanned => _ = scanned?,
+        }
         let sizes: usize = self
             .contents()
             .segments()
@@ -122,7 +128,31 @@ impl Log {
             if partial.is_some() { copy() } else { fs::hard_link(&from, &to) }
                 .context("save", &to)?;
         }
-        if segments.is_empty() { Ok(()) } else { sync_saved(&saved) }
+        if segments.is_empty() {
+            return Ok(());
+        }
+        self.list_saved_damage(point, &saved)?;
+        sync_saved(&saved)
+    }
+
+    /// Damage is saved as it is, and never stops a cut. What is copied, and not just linked, is checked.
+    fn list_saved_damage(&self, point: Point, saved: &Path) -> Result<(), LogError> {
+        if let Some(from) = point.end.filter(|_| point.position > 0) {
+            // What it finds is on record.
+            let _ = self.scan_stored(from..i64::MAX, |batch| {
+                let checked = batch.header.verify(batch.bytes).map(ControlFlow::Continue);
+                checked.map_err(|cause| self.damaged_batch(&batch.header, &cause))
+            });
+        }
+        let mut known = self.contents().summary.damage.clone();
+        known.retain(|damage| Some(damage.offsets.end) > point.end);
+        let text: String = known.iter().map(|it| format!("{}\n", self.error_of(it))).collect();
+        let path = saved.join(DAMAGE_FILE);
+        if text.is_empty() {
+            Ok(())
+        } else {
+            disk::replace(&path, text.as_bytes()).context("write", &path)
+        }
     }
 
     /// The summary of the log as it was before the batch at `point`.
@@ -180,6 +210,7 @@ impl Log {
             ..now
         };
         (summary.unfinished_from, summary.producers) = (None, Default::default());
+        summary.damage.retain(|damage| damage.offsets.start < end);
         summary.epochs.forget_from(end);
         summary.source_epochs.forget_from(end);
         Ok(summary)

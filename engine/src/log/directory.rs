@@ -10,7 +10,7 @@ use kmirror_io::disk;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Context, LogError};
-use super::{Log, LogSettings, files, index};
+use super::{Log, LogSettings, files, index, saving};
 use crate::id::{Id, TopicPartition};
 
 const FORMAT_VERSION: u32 = 1;
@@ -193,6 +193,16 @@ impl DataDirectory {
         partitions
             .try_for_each(|partition| super::files::remove_directory(&self.log_path(&partition)))?;
         disk::sync(&self.path).context("sync", &self.path)
+    }
+
+    /// Moves the directory of a log that cannot be opened among what has been cut, and says where to. It
+    /// waits for the disk.
+    pub fn save_log(&self, partition: &TopicPartition, topic_id: Id) -> Result<PathBuf, LogError> {
+        let path = self.log_path(partition);
+        let name = format!("{topic_id}-damaged-{}", crate::clock::now_ms());
+        let saved = saving::saved_directory(&path, topic_id, 0).with_file_name(name);
+        let moved = fs::create_dir_all(&saved).and_then(|()| fs::rename(&path, &saved));
+        moved.context("move", &path).and_then(|()| saving::sync_saved(&saved)).map(|()| saved)
     }
 
     fn log_path(&self, partition: &TopicPartition) -> PathBuf {

@@ -22,6 +22,9 @@ pub enum LogError {
         path.display()
     )]
     Damaged { path: PathBuf, what: String },
+    /// A part of a log is lost, and the rest can be used.
+    #[error("{} is damaged from offset {offset}: {what}", path.display())]
+    Corrupt { path: PathBuf, offset: i64, what: String },
     /// The Kafka cluster that holds the log is in the way, or has yet to do its part.
     #[error("{0}")]
     Cluster(String),

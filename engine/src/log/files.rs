@@ -41,6 +41,16 @@ pub(super) fn list_segments(directory: &Path) -> Result<BTreeMap<i64, Listed>, L
     Ok(segments)
 }
 
+/// The base offsets of the segments that have any file in `directory`, in order.
+pub(super) fn list_bases(directory: &Path) -> Result<Vec<i64>, LogError> {
+    let mut bases = BTreeSet::new();
+    for entry in fs::read_dir(directory).context("list", directory)? {
+        let name = entry.context("list", directory)?.file_name();
+        bases.extend(name.to_str().and_then(parse_segment_file).map(|(base, _)| base));
+    }
+    Ok(Vec::from_iter(bases))
+}
+
 /// The base offset and extension of a segment's file.
 fn parse_segment_file(name: &str) -> Option<(i64, &str)> {
     let (digits, extension) = name.split_once('.')?;

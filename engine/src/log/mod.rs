@@ -9,22 +9,27 @@
 //! takes its first byte. So recovery reads only what the active segment has past the checkpoint.
 
 mod append;
+mod audit;
 mod checkpoint;
 mod cleaner;
 mod completeness;
 mod contents;
 mod cut;
+mod damage;
 mod directory;
 mod epochs;
 mod error;
 mod files;
 mod index;
+mod inspect;
+mod mend;
 mod own;
 mod pending;
 mod producers;
 mod read;
 mod recovery;
 mod retention;
+mod salvage;
 mod saving;
 mod search;
 mod space;
@@ -49,6 +54,8 @@ pub use directory::{DataDirectory, DirectoryError, USERS_DIRECTORY};
 pub use epochs::EpochEnd;
 pub use error::LogError;
 pub use index::{Aborted, Entry, OffsetEntry, TimeEntry};
+pub use inspect::{Inspector, Piece};
+pub use mend::{MendError, Mending, Need};
 pub use own::MirroredEnd;
 pub use producers::Placed;
 pub use read::{Cursor, Pace, ReadError, ReadRequest};

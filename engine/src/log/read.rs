@@ -1,16 +1,18 @@
 //! Reads batches from the mapped segments, without a copy.
 
+use std::io::ErrorKind;
 use std::ops::{ControlFlow, Range};
-use std::path::Path;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use kmirror_io::Frozen;
 
+use super::damage::{self, Damage, Flaw};
+use super::epochs::EpochHistory;
 use super::error::{Context, LogError};
-use super::index::{self, Aborted, IndexFile, OffsetEntry};
+use super::index::{self, Aborted, Entry, IndexFile, OffsetEntry};
 use super::{Bounds, Log, files};
-use crate::batch::{Batch, BatchError, HEADER_SIZE, Header};
+use crate::batch::{Batch, HEADER_SIZE, Header};
 
 /// How much is made ready at a time while looking for the first batch.
 const SEEK_WINDOW: usize = 64 << 10;
@@ -76,7 +78,18 @@ impl ReadError {
 
 /// Where a reader of one log left off, which saves its next read the indexes.
 #[derive(Clone, Debug, Default)]
-pub struct Cursor(Option<Place>);
+pub struct Cursor {
+    place: Option<Place>,
+    checks: bool,
+}
+
+impl Cursor {
+    /// For a reader that copies the batches onward. It gets only those whose contents are sound, as every
+    /// reader does in a segment that is known to be damaged.
+    pub fn checking() -> Self {
+        Self { place: None, checks: true }
+    }
+}
 
 #[derive(Clone, Debug)]
 struct Place {
@@ -84,22 +97,39 @@ struct Place {
     offset: i64,
     segment_base: i64,
     position: usize,
+    /// The offset that follows the batches before the position.
+    passed: i64,
     /// Keeps a sealed segment mapped.
     sealed_bytes: Option<Frozen>,
 }
 
 /// A mapped segment, and how far it is known to be in memory.
 struct Window<'a> {
-    directory: &'a Path,
-    base: i64,
+    log: &'a Log,
+    /// Those of the segment.
+    offsets: Range<i64>,
+    /// The file can have become shorter.
+    size: usize,
     bytes: Frozen,
     sealed: bool,
     position: usize,
+    /// The batch at the position starts here or later.
+    next_offset: i64,
     ready_end: usize,
     pace: Pace,
+    /// There if the batches' contents are checked too.
+    epochs: Option<EpochHistory>,
 }
 
 impl Window<'_> {
+    /// A read on a shard may have been overtaken by a cut, so only a patient one reports damage.
+    fn damaged(&self, flaw: Flaw) -> ReadError {
+        let Range { start: base, end } = self.offsets;
+        let what = format!("at byte {}, {flaw}", self.position);
+        let damage = Damage::new(base, files::LOG, self.next_offset..end, what);
+        self.pace.allow_wait().err().unwrap_or_else(|| self.log.note_damage(damage).into())
+    }
+
     /// Makes sure that the next `len` bytes can be touched, and if it must check, checks `ahead`.
     fn make_ready(&mut self, len: usize, ahead: usize) -> Result<(), ReadError> {
         if self.bytes.len().min(self.position + len) <= self.ready_end {
@@ -107,28 +137,88 @@ impl Window<'_> {
         }
         let range =
             self.position.max(self.ready_end)..self.bytes.len().min(self.position + len.max(ahead));
-        self.ready_end = range.end;
         if !self.bytes.is_resident(range.clone()) {
             self.pace.allow_wait()?;
-            self.bytes
-                .load(range)
-                .context("read", &files::segment_file(self.directory, self.base, files::LOG))?;
+            match self.bytes.load(range.clone()) {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    return Ok(Err(error).context("read", &self.log.directory)?);
+                }
+                // The page that cannot be read may be one of a later batch.
+                Err(_) if ahead > len => return self.make_ready(len, 0),
+                Err(error) => return Err(self.damaged(Flaw::Unreadable(error.to_string()))),
+            }
         }
+        self.ready_end = range.end;
         Ok(())
     }
 
     /// The header at the position, unless the segment ends there.
     fn header(&mut self, ahead: usize) -> Result<Option<Header>, ReadError> {
-        if self.position == self.bytes.len() {
+        if self.position == self.size {
             return Ok(None);
         }
         self.make_ready(HEADER_SIZE, ahead)?;
         let rest = self.bytes.get(self.position..).unwrap_or_default();
-        let header = Header::parse(rest).ok().flatten().filter(|header| header.size <= rest.len());
-        let path = || files::segment_file(self.directory, self.base, files::LOG);
-        Ok(Some(header.ok_or_else(|| {
-            LogError::damaged(&path(), format!("no batch starts at byte {}", self.position))
-        })?))
+        let header = damage::frame(rest, rest.len(), self.next_offset..self.offsets.end);
+        let header = header.map_err(|flaw| self.damaged(flaw))?;
+        if header.base_offset > self.next_offset {
+            self.make_ready(header.size + HEADER_SIZE, ahead)?;
+            damage::check_gap(&header, &self.bytes[self.position + header.size..])
+                .map_err(|flaw| self.damaged(flaw))?;
+        }
+        Ok(Some(header))
+    }
+
+    /// The batch at the position, which has `header`.
+    fn batch(&mut self, header: Header, ahead: usize) -> Result<Batch<'_>, ReadError> {
+        self.make_ready(header.size, ahead)?;
+        let batch = Batch { header, bytes: &self.bytes[self.position..][..header.size] };
+        let checked = self.epochs.as_ref().map(|epochs| damage::check_contents(batch, epochs));
+        checked.transpose().map(|_| batch).map_err(|flaw| self.damaged(flaw))
+    }
+
+    fn pass(&mut self, header: &Header) {
+        (self.position, self.next_offset) = (self.position + header.size, header.next_offset());
+    }
+
+    /// Passes the batches below `limit` that `request` has room for.
+    fn take(&mut self, request: ReadRequest, limit: i64, read: &mut Read) -> Result<(), ReadError> {
+        let (start, ahead) = (self.position, request.max_bytes + HEADER_SIZE);
+        while let Some(header) = self.header(ahead)? {
+            let too_large = self.position - start + header.size > request.max_bytes;
+            read.has_more = header.base_offset < limit;
+            if !read.has_more || (too_large && !(request.at_least_one && self.position == start)) {
+                break;
+            }
+            self.batch(header, ahead)?;
+            self.pass(&header);
+            read.next_offset = header.next_offset();
+            read.has_more = read.next_offset < limit;
+        }
+        Ok(())
+    }
+
+    /// Goes to the batch that an entry of the index file names or, if that is wrong, stays at the start.
+    fn follow(&mut self, entry: OffsetEntry) -> Result<(), ReadError> {
+        self.position = entry.position.min(self.bytes.len());
+        self.make_ready(HEADER_SIZE, SEEK_WINDOW)?;
+        match Header::parse(&self.bytes[self.position..]) {
+            Ok(Some(header)) if header.last_offset == entry.offset => {
+                self.next_offset = header.base_offset
+            }
+            _ => {
+                (self.position, self.ready_end) = (0, 0);
+                let (offsets, what) = (self.offsets.clone(), damage::WRONG_INDEX);
+                self.log.note_damage(Damage::new(
+                    offsets.start,
+                    OffsetEntry::EXTENSION,
+                    offsets,
+                    what,
+                ));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -155,17 +245,10 @@ impl Log {
         }
         let Some(mut window) = self.seek(request.offset, cursor, pace)? else { return Ok(read) };
         let start = window.position;
-        while let Some(header) = window.header(request.max_bytes + HEADER_SIZE)? {
-            let too_large = window.position - start + header.size > request.max_bytes;
-            read.has_more = header.base_offset < limit;
-            if !read.has_more || (too_large && !(request.at_least_one && window.position == start))
-            {
-                break;
-            }
-            window.make_ready(header.size, request.max_bytes + HEADER_SIZE)?;
-            window.position += header.size;
-            read.next_offset = header.next_offset();
-            read.has_more = read.next_offset < limit;
+        match window.take(request, limit, &mut read) {
+            // The next read starts at the damage.
+            Err(ReadError::Log(LogError::Corrupt { .. })) if window.position > start => {}
+            taken => taken?,
         }
         if request.committed && window.position > start {
             read.aborted = self.aborted_between(request.offset, read.next_offset, pace)?;
@@ -179,11 +262,12 @@ impl Log {
             self.wanted_from.fetch_min(start, Ordering::Relaxed);
         }
         let sealed_bytes = window.sealed.then_some(window.bytes);
-        cursor.0 = Some(Place {
+        cursor.place = Some(Place {
             generation,
             offset: read.next_offset,
-            segment_base: window.base,
+            segment_base: window.offsets.start,
             position: window.position,
+            passed: window.next_offset,
             sealed_bytes,
         });
         Ok(read)
@@ -196,7 +280,7 @@ impl Log {
             let Some(mut window) = self.seek(offset, &Cursor::default(), Pace::Patient)? else {
                 return Ok(None);
             };
-            Ok(window.header(0)?.map(|header| (window.base, window.position, header)))
+            Ok(window.header(0)?.map(|header| (window.offsets.start, window.position, header)))
         };
         find().map_err(ReadError::into_log_error)
     }
@@ -219,24 +303,14 @@ impl Log {
             while let Some(header) =
                 window.header(SCAN_WINDOW)?.filter(|header| header.base_offset < offsets.end)
             {
-                window.make_ready(header.size, SCAN_WINDOW)?;
-                if visit(Batch { header, bytes: &window.bytes[window.position..][..header.size] })?
-                    .is_break()
-                {
+                if visit(window.batch(header, SCAN_WINDOW)?)?.is_break() {
                     return Ok(false);
                 }
-                window.position += header.size;
+                window.pass(&header);
             }
             Ok(true)
         };
         walk().map_err(ReadError::into_log_error)
-    }
-
-    pub(super) fn damaged_batch(&self, header: &Header, cause: &BatchError) -> LogError {
-        LogError::damaged(
-            &self.directory,
-            format!("the batch at offset {}: {cause}", header.base_offset),
-        )
     }
 
     /// Finds the first batch that ends at or after `offset`.
@@ -252,10 +326,11 @@ impl Log {
                 if header.last_offset >= offset {
                     return Ok(Some(window));
                 }
-                window.position += header.size;
+                window.pass(&header);
             }
             // The offset is in a gap that lasts to the end of its segment.
-            let Some(next) = self.contents().segment_after(window.base) else { return Ok(None) };
+            let next = self.contents().segment_after(window.offsets.start);
+            let Some(next) = next else { return Ok(None) };
             offset = offset.max(next);
         }
     }
@@ -264,52 +339,66 @@ impl Log {
     fn open_near(&self, offset: i64, cursor: &Cursor, pace: Pace) -> Result<Window<'_>, ReadError> {
         let before = |entry: &OffsetEntry| entry.offset <= offset;
         let contents = self.contents();
-        let active = &contents.summary.active;
-        let (base, bytes, recent, stored_count) = match contents.sealed_from(offset).first() {
-            Some(sealed) => (sealed.base_offset, None, None, None),
+        let (summary, offsets) = (&contents.summary, contents.segment_around(offset));
+        let (active, base) = (&summary.active, offsets.start);
+        let (size, bytes, recent, stored_count) = match contents.sealed_from(offset).first() {
+            Some(sealed) => (sealed.size, None, None, None),
             None => {
                 let recent = index::last_where(&active.offsets.recent, before);
                 let known = recent.or(active.offsets.last_stored.filter(before));
-                (
-                    active.base_offset,
-                    Some(contents.active_bytes.clone()),
-                    known,
-                    Some(active.offsets.stored_count),
-                )
+                let bytes = contents.active_bytes.clone();
+                (active.size, Some(bytes), known, Some(active.offsets.stored_count))
             }
         };
         // A patient read waits for a swap to end, so this is one that has failed.
-        if contents.summary.cleaned.swapping.as_ref().is_some_and(|offsets| offsets.start == base) {
+        if summary.cleaned.swapping.as_ref().is_some_and(|offsets| offsets.start == base) {
             pace.allow_wait()?;
             contents.check_writes()?;
         }
-        let place = cursor
-            .0
-            .as_ref()
-            .filter(|place| (place.generation, place.segment_base) == (contents.generation, base));
+        let place = cursor.place.as_ref();
+        let place =
+            place.filter(|it| (it.generation, it.segment_base) == (contents.generation, base));
+        let checks = cursor.checks || summary.damage.iter().any(|damage| damage.segment == base);
+        let epochs = checks.then(|| summary.epochs.clone());
         drop(contents);
 
-        let position = match (place.filter(|place| place.offset == offset), recent) {
-            (Some(place), _) => place.position,
-            (None, Some(entry)) => entry.position,
-            (None, None) if stored_count == Some(0) => 0,
-            (None, None) => {
-                pace.allow_wait()?;
-                IndexFile::open(&self.directory, base, stored_count)?
-                    .last_where(before)?
-                    .map_or(0, |entry| entry.position)
-            }
+        let mut window = Window {
+            log: self,
+            sealed: bytes.is_none(),
+            bytes: Frozen::default(),
+            position: 0,
+            next_offset: base,
+            ready_end: 0,
+            offsets,
+            size,
+            pace,
+            epochs,
         };
-        let sealed = bytes.is_none();
-        let bytes = match bytes.or_else(|| place?.sealed_bytes.clone()) {
+        window.bytes = match bytes.or_else(|| place?.sealed_bytes.clone()) {
             Some(bytes) => bytes,
             None => {
                 pace.allow_wait()?;
                 let path = files::segment_file(&self.directory, base, files::LOG);
-                Frozen::open(&path).context("open", &path)?
+                match Frozen::open(&path) {
+                    Err(error) if error.kind() == ErrorKind::NotFound => Frozen::default(),
+                    other => other.context("open", &path)?.prefix(size),
+                }
             }
         };
-        Ok(Window { directory: &self.directory, base, bytes, sealed, position, ready_end: 0, pace })
+        match (place.filter(|place| place.offset == offset), recent) {
+            (Some(place), _) => {
+                (window.position, window.next_offset) = (place.position, place.passed)
+            }
+            (None, Some(entry)) => window.position = entry.position,
+            (None, None) if stored_count == Some(0) => {}
+            (None, None) => {
+                pace.allow_wait()?;
+                let entry =
+                    IndexFile::open(&self.directory, base, stored_count)?.last_where(before)?;
+                entry.map(|entry| window.follow(entry)).transpose()?;
+            }
+        }
+        Ok(window)
     }
 
     /// The aborted transactions that have a batch in `from..until`, as `LocalLog` collects them.
@@ -331,6 +420,11 @@ impl Log {
         let (files, recent) = {
             let contents = self.contents();
             let active = &contents.summary.active;
+            let is_needed = |it: &&Damage| it.extension == files::ABORTED && it.offsets.end > from;
+            // Aborted records would pass for committed ones.
+            if let Some(damage) = contents.summary.damage.iter().find(is_needed) {
+                return Err(self.error_of(damage).into());
+            }
             let sealed = contents.sealed_from(from).iter().filter(|sealed| sealed.has_aborted);
             let stored = active.aborted.last_stored.filter(|last| !before(last));
             let files: Vec<_> = (sealed.map(|sealed| (sealed.base_offset, None)))

@@ -17,6 +17,7 @@ use super::cut::cut_files;
 use super::error::{Context, LogError};
 use super::files::Listed;
 use super::index;
+use super::salvage::{salvage, was_filled};
 use super::sync::Durable;
 use super::writer::fits;
 use super::{Log, LogSettings, files};
@@ -32,6 +33,19 @@ impl Log {
     /// A log may need a sync before its first append. The append sees to that, but many logs are
     /// much faster synced together.
     pub fn open(
+        directory: PathBuf,
+        topic_id: Id,
+        settings: Arc<LogSettings>,
+    ) -> Result<Arc<Self>, LogError> {
+        match Self::recover(directory.clone(), topic_id, Arc::clone(&settings)) {
+            Err(LogError::Damaged { .. }) if salvage(&directory, topic_id)? => {
+                Self::recover(directory, topic_id, settings)
+            }
+            opened => opened,
+        }
+    }
+
+    fn recover(
         directory: PathBuf,
         topic_id: Id,
         settings: Arc<LogSettings>,
@@ -59,7 +73,9 @@ impl Log {
         }
         contents.sealed = find_sealed(&directory, &checkpoint)?;
         contents.summary = checkpoint.summary;
-        if contents.needed_counts() != (checkpoint.sealed_count, checkpoint.aborted_count) {
+        if contents.needed_counts() != (checkpoint.sealed_count, checkpoint.aborted_count)
+            || checkpoint.first_sealed.is_some_and(|first| contents.first_needed() != Some(first))
+        {
             return Err(LogError::damaged(
                 &directory,
                 "one of its segments or transaction indexes is missing",
@@ -113,6 +129,8 @@ fn find_sealed(directory: &Path, checkpoint: &Checkpoint) -> Result<Vec<SealedSe
     let mut sealed = Vec::new();
     for (base_offset, Listed { size, has_aborted }) in listed {
         match size {
+            // Its index is all that shows which segment is lost.
+            0 if base_offset < active.base_offset && was_filled(directory, base_offset) => {}
             0 => index::remove_segment(directory, base_offset)?,
             _ => sealed.push(SealedSegment { base_offset, size, has_aborted }),
         }

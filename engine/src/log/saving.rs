@@ -59,6 +59,11 @@ impl Tally {
         ControlFlow::Continue(())
     }
 
+    /// The batches from `offset` on cannot be read.
+    pub fn give_up_at(&mut self, offset: i64) {
+        self.uncounted_from = Some(offset.max(self.offsets.start));
+    }
+
     /// The size of all batches, if the rest is like what was seen.
     pub fn estimated_bytes(&self) -> u64 {
         let Range { start, end } = self.offsets;

@@ -121,6 +121,7 @@ impl<'a> Job<'a> {
 
             sealed_count,
             aborted_count,
+            first_sealed: contents.first_needed(),
             summary: contents.summary.clone(),
         };
         let (revision, outcome) = (contents.revision, contents.check_writes());

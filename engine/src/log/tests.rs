@@ -48,6 +48,16 @@ pub(super) fn receive(
     Ok(())
 }
 
+/// Reads the log as `verify` does, and returns all the damage that is known afterwards.
+pub(super) fn inspect(log: &Arc<Log>) -> Vec<String> {
+    let Bounds { start: mut offset, end, .. } = log.bounds();
+    let mut inspector = Inspector::new(Arc::clone(log));
+    while offset < end {
+        offset = offset.max(inspector.read(offset, 2000).unwrap().unwrap().1.end().unwrap_or(end));
+    }
+    log.damage().iter().map(ToString::to_string).collect()
+}
+
 impl Rig {
     pub(super) fn new(segment_bytes: usize) -> Self {
         // In memory, since these tests sync thousands of times.
@@ -195,7 +205,7 @@ fn a_read_that_needs_the_disk_is_not_made_on_a_shard() {
 fn missing_files_are_named_and_nothing_is_deleted() {
     let rig = Rig::new(1024);
     (0..3).for_each(|batch| rig.append(&[plain(batch * 9, 9)]));
-    fs::remove_file(rig.file("00000000000000000009.log")).unwrap();
+    index::remove_segment(&rig.log.directory, 9).unwrap();
     assert!(rig.open_error().contains("one of its segments"));
     ["kmirror-checkpoint.0", "kmirror-checkpoint.1"]
         .iter()
@@ -457,5 +467,6 @@ proptest! {
         let mut rig = Rig::new(segment_kib << 10);
         let samples = play(&mut rig, steps);
         check(&rig, &samples);
+        assert_eq!(inspect(&rig.log), [""; 0]);
     }
 }

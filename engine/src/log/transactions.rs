@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Context, LogError};
 use super::files;
+use super::index::Aborted;
 use crate::batch::{Header, Outcome};
 use crate::protocol::admin::to_json;
 
@@ -60,6 +61,17 @@ impl OpenTransactions {
         self.by_first_offset
             .remove(&self.first_offsets.remove(&producer_id)?)
             .filter(|_| outcome == Outcome::Abort)
+    }
+
+    /// As [`Self::add`], with the entry that the batch gets in the transaction index.
+    pub(super) fn index(&mut self, header: &Header, outcome: Option<Outcome>) -> Option<Aborted> {
+        let OpenTransaction { producer_id, first_offset, .. } = self.add(header, outcome)?;
+        Some(Aborted {
+            producer_id,
+            first_offset,
+            last_offset: header.last_offset,
+            last_stable_offset: self.first_offset().unwrap_or(header.next_offset()),
+        })
     }
 
     /// Stores these as the transactions that are open where a segment starts, for a later cut.

@@ -16,7 +16,7 @@ use super::{Log, LogError, Writer};
 
 const STEP_BYTES: usize = 4 << 20;
 /// Pages are kept for a reader that is at most this far behind.
-const KEPT_BYTES_MAX: usize = 64 << 20;
+pub(super) const KEPT_BYTES_MAX: usize = 64 << 20;
 
 /// Positions in the active segment: `evicted <= written <= started`.
 pub(super) struct WriteBehind {

@@ -188,6 +188,10 @@ async fn respond(connection: &mut Client, raw: &mut Raw) -> Result<Vec<Bytes>, E
     match key {
         ApiVersionsRequest::KEY => raw.answer_versions(),
         FetchRequest::KEY => {
+            if reader.is_mirror.is_none() {
+                let client_id = raw.split(FetchRequest::header_version(version))?.0;
+                reader.is_mirror = Some(client_id.starts_with("broker-"));
+            }
             let request = raw.decode(&endpoint.account).await?;
             let response =
                 raw.hold(endpoint, reader.fetch(endpoint, client, request, version)).await?;

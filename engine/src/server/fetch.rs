@@ -35,6 +35,8 @@ pub(super) struct Reader {
     fetch_count: u64,
     appended: Arc<Notify>,
     has_logged: bool,
+    /// Whether the client is another node, once its first fetch has told.
+    pub(super) is_mirror: Option<bool>,
 }
 
 /// One look at every partition of a request.
@@ -172,8 +174,9 @@ impl Reader {
         if let Some(diverging) = divergence(log, bounds, asked).map_err(Miss::Code)? {
             return Ok((offsets(bounds).with_diverging_epoch(diverging), false));
         }
-        let (cursor, used) =
-            self.cursors.entry((topic.expect("it has a log").id, asked.partition)).or_default();
+        let fresh = if self.is_mirror == Some(true) { Cursor::checking } else { Cursor::default };
+        let place = (topic.expect("it has a log").id, asked.partition);
+        let (cursor, used) = self.cursors.entry(place).or_insert_with(|| (fresh(), 0));
         *used = self.fetch_count;
         let read = log.read(request, cursor, pace).map_err(|error| match error {
             ReadError::Cold => Miss::Cold,

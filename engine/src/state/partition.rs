@@ -180,6 +180,9 @@ pub struct PartitionRecord {
     pub cut: Option<CutOrder>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
+    /// What the last verification has found wrong with the copy. It stops nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub difference: Option<Failure>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub handover: Option<Handover>,
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -54,7 +54,9 @@ pub use group::{Commit, Member, MemberState};
 pub use kcat::{kcat, kcat_consume, kcat_read, kcat_write};
 pub use kdc::Kdc;
 pub use node::{Node, NodeBuilder};
-pub use output::{AbortedTransaction, Cut, Listing, LostRange, PartitionReport, Report, Status};
+pub use output::{
+    AbortedTransaction, Cut, Listing, LostRange, PartitionReport, Report, Status, Verdict,
+};
 pub use port::Port;
 pub use process::{Outcome, run, run_briefly};
 pub use producer::{Load, NewRecord, Producer};
@@ -65,7 +67,7 @@ pub use reaper::Scratch;
 pub use relay::{Damage, Relay, Spot};
 pub use release::{Release, Tool};
 pub use rustix::process::Signal;
-pub use segment::{Batch, files_with_extension, read_batches};
+pub use segment::{Batch, change_batch, files_with_extension, read_batches};
 pub use server::FakePeer;
 pub use wait::{PATIENCE, patience, set_patience, wait_for, wait_until};
 pub use wire::Wire;

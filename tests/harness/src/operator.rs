@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 
 use crate::process::write_properties;
-use crate::{Listing, Node, Outcome, Report, Scratch, Settings, Status, wait_for};
+use crate::{Listing, Node, Outcome, Report, Scratch, Settings, Status, Verdict, wait_for};
 
 impl Node {
     /// Like [`Self::command`], with the arguments in one line and spaces between them.
@@ -50,6 +50,17 @@ impl Node {
     /// Like [`Self::describe`], for a node that may not answer.
     pub fn try_describe(&self) -> Result<Vec<Status>, Outcome> {
         self.try_for_json("describe")
+    }
+
+    /// The rows of `kmirror verify ARGUMENTS --json`, whose exit status must agree with them.
+    #[track_caller]
+    pub fn verify(&self, arguments: &str) -> Vec<Verdict> {
+        let outcome = self.ask(&format!("verify {arguments} --json"));
+        let rows: Vec<Verdict> = serde_json::from_str(&outcome.stdout)
+            .unwrap_or_else(|error| panic!("{error} in {outcome:#?}"));
+        let is_good = rows.iter().all(|row| ["SAME", "EMPTY"].contains(&&*row.verdict));
+        assert_eq!(outcome.code, Some(i32::from(!is_good)), "{outcome:#?}");
+        rows
     }
 
     /// Waits until some row satisfies `accept`, and returns that row.

@@ -25,6 +25,8 @@ pub struct Status {
     pub state: Option<String>,
     /// What is wrong.
     pub error_message: Option<String>,
+    /// Whether the copy is known to be damaged, or to differ.
+    pub damaged: bool,
     /// What holds the copy back without being wrong.
     pub note: Option<String>,
     /// What the source deleted before it was copied.
@@ -95,6 +97,48 @@ pub struct Listing {
     pub source_cluster_id: Option<String>,
     /// Its `bootstrap.servers`.
     pub source_bootstrap: String,
+}
+
+/// One row of `kmirror verify --json`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Verdict {
+    /// The topic's name.
+    pub topic: String,
+    /// The partition's number.
+    pub partition: Option<i32>,
+    /// `SAME`, `DAMAGED` and so on.
+    pub verdict: String,
+    /// The first offset that was compared.
+    pub compared_from: Option<i64>,
+    /// The offset after the last.
+    pub compared_until: Option<i64>,
+    /// Where the first difference is.
+    pub offset: Option<i64>,
+    /// What it is, or why there is no result.
+    pub message: Option<String>,
+    /// Whether the latest values of keys were compared.
+    pub compacted_differently: bool,
+    /// The stock brokers that were read.
+    pub replicas: Vec<i32>,
+    /// What was not compared.
+    pub notes: Vec<String>,
+}
+
+impl Verdict {
+    /// Asserts the verdict and its offset, and that the message holds `text`.
+    #[track_caller]
+    pub fn assert_is(&self, verdict: &str, offset: Option<i64>, text: &str) {
+        assert_eq!((&*self.verdict, self.offset), (verdict, offset), "{self:#?}");
+        assert!(self.message.as_deref().unwrap_or_default().contains(text), "{self:#?}");
+    }
+
+    /// Asserts that exactly these offsets were compared, and are the same.
+    #[track_caller]
+    pub fn assert_same(&self, offsets: std::ops::Range<i64>) {
+        let found = (&*self.verdict, self.compared_from, self.compared_until);
+        assert_eq!(found, ("SAME", Some(offsets.start), Some(offsets.end)), "{self:#?}");
+    }
 }
 
 /// What a command that changes something has done, or would do.

@@ -1,6 +1,7 @@
 //! A reader of Kafka's `.log` files that shares no code with kmirror, and so none of its mistakes.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use bytes::Buf;
@@ -86,6 +87,33 @@ pub fn files_with_extension(directory: &Path, extension: &str) -> Vec<PathBuf> {
     paths.retain(|path| path.extension().is_some_and(|found| found == extension));
     paths.sort();
     paths
+}
+
+/// Lets `change` at the stored bytes of the batch that has `offset`, in place. Returns the batch's base
+/// offset and its file.
+pub fn change_batch(
+    directory: &Path,
+    offset: i64,
+    change: impl FnOnce(&mut [u8]),
+) -> (i64, PathBuf) {
+    const LAST_OFFSET_DELTA_AT: usize = 23;
+    for path in files_with_extension(directory, "log") {
+        let (mut contents, mut position) = (fs::read(&path).expect("read a segment"), 0);
+        while position < contents.len() {
+            let mut fields = &contents[position..];
+            let (base_offset, size) = (fields.get_i64(), PREFIX_BYTES + fields.get_u32() as usize);
+            let delta = (&contents[position + LAST_OFFSET_DELTA_AT..]).get_i32();
+            if offset <= base_offset + i64::from(delta) {
+                let batch = &mut contents[position..position + size];
+                change(batch);
+                let file = fs::File::options().write(true).open(&path).expect("open a segment");
+                file.write_all_at(batch, position as u64).expect("write a batch");
+                return (base_offset, path);
+            }
+            position += size;
+        }
+    }
+    panic!("{} has no batch from offset {offset} on", directory.display())
 }
 
 /// Every batch in a partition's directory, which must not be changing.

@@ -218,6 +218,10 @@ impl Destination for Rc<Joined> {
         Arc::clone(self.catalog.borrow_mut().get_or_insert_with(|| self.build_catalog().into()))
     }
 
+    fn cluster(&self) -> Option<Guest> {
+        Some(self.guest(Vec::new()))
+    }
+
     async fn changed(&self) {
         self.changes.notified().await;
     }

@@ -10,6 +10,7 @@ mod upkeep;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use acls::AclStore;
@@ -84,7 +85,7 @@ impl Standalone {
         if !registered.deleting.is_empty() {
             standalone.finish_deletion(&registered.deleting)?;
         }
-        standalone.open_topics(registered.topics);
+        standalone.open_topics(registered.topics, false);
         Ok((standalone, state))
     }
 
@@ -111,14 +112,16 @@ impl Standalone {
         self.offsets.clone()
     }
 
-    /// Opens the partitions of `specs` that are not open, and publishes the topics.
-    fn open_topics(&self, specs: Vec<TopicSpec>) {
+    /// Opens the partitions of `specs` that are not open, and publishes the topics. Those that have turned
+    /// out to be damaged are left alone, unless it `retries` them.
+    fn open_topics(&self, specs: Vec<TopicSpec>, retries: bool) {
         let mut catalog = Catalog::clone(&self.catalog());
         let mut opened = Vec::new();
         for spec in specs {
             let known = catalog.topic(&spec.name).cloned();
             let partition = |index| match known.as_ref().and_then(|topic| topic.partition(index)) {
-                Some(settled @ (Ok(_) | Err(LogError::Damaged { .. }))) => settled.clone(),
+                Some(open @ Ok(_)) => open.clone(),
+                Some(damaged @ Err(LogError::Damaged { .. })) if !retries => damaged.clone(),
                 before => {
                     let partition =
                         TopicPartition { topic: Arc::clone(&spec.name), partition: index };
@@ -191,6 +194,25 @@ fn log_of(catalog: &Catalog, partition: &TopicPartition) -> Result<Arc<Log>, Log
 impl Destination for Standalone {
     fn catalog(&self) -> Arc<Catalog> {
         Arc::clone(&self.catalog.borrow())
+    }
+
+    async fn reopen(
+        &self,
+        partitions: Vec<TopicPartition>,
+        afresh: bool,
+    ) -> Result<Vec<PathBuf>, LogError> {
+        let (standalone, catalog) = (self.clone(), self.catalog());
+        let reopen = move || {
+            let known = partitions.iter().filter_map(|it| Some((it, catalog.topic(&it.topic)?)));
+            let saved = (known.clone().filter(|_| afresh))
+                .map(|(partition, topic)| standalone.directory.save_log(partition, topic.id))
+                .collect();
+            let mut specs = Vec::from_iter(known.map(|(_, topic)| topic.spec()));
+            specs.dedup();
+            standalone.open_topics(specs, true);
+            saved
+        };
+        self.pool.run(reopen).await
     }
 
     async fn append_state(&self, changes: &[Change]) -> Result<(), LogError> {
@@ -273,7 +295,7 @@ impl Destination for Standalone {
         let standalone = self.clone();
         self.pool
             .run(move || {
-                standalone.registry.put(&differences).map(|()| standalone.open_topics(specs))
+                standalone.registry.put(&differences).map(|()| standalone.open_topics(specs, false))
             })
             .await
     }

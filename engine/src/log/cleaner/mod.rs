@@ -15,8 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use filter::{AbortedSet, Filter};
 use latest::LatestOffsets;
 use serde::{Deserialize, Serialize};
-use swap::Rewrite;
-pub(super) use swap::finish_swap;
+pub(super) use swap::{Rewrite, finish_swap};
 
 use super::{Log, LogError, Pace, Thoroughness};
 use crate::batch::{Batch, BatchError};
@@ -60,6 +59,11 @@ impl Log {
         now_ms: i64,
         stop: &AtomicBool,
     ) -> Result<(), LogError> {
+        let turn = Arc::clone(&self.contents().rewriting).try_lock_owned();
+        // A pass would stop at the damage, or go by a wrong index and make that final.
+        if turn.is_err() || !self.damage().is_empty() {
+            return Ok(());
+        }
         let (cleaned, start, generation, mut spans) = {
             let contents = self.contents();
             // After a swap that failed, recovery needs the work directory as it is.

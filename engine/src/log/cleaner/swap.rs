@@ -24,7 +24,7 @@ const WORK_DIRECTORY: &str = "cleaning";
 const BUFFER_SIZE: usize = 1 << 20;
 
 /// A compacted segment that is not part of the log yet. If it never gets to be, its files are removed.
-pub(super) struct Rewrite {
+pub(in crate::log) struct Rewrite {
     log: Arc<Log>,
     offsets: Range<i64>,
     directory: PathBuf,
@@ -36,7 +36,10 @@ pub(super) struct Rewrite {
 
 impl Rewrite {
     /// There is none for a removed log, whose paths may belong to a new topic by now.
-    pub(super) fn start(log: Arc<Log>, offsets: Range<i64>) -> Result<Option<Self>, LogError> {
+    pub(in crate::log) fn start(
+        log: Arc<Log>,
+        offsets: Range<i64>,
+    ) -> Result<Option<Self>, LogError> {
         let _no_removal = log.blocking_writer();
         if log.is_removed() {
             return Ok(None);
@@ -51,7 +54,15 @@ impl Rewrite {
         Ok(Some(Self { log, offsets, directory, file, segment, is_needed: false }))
     }
 
-    pub(super) fn push(&mut self, batch: &[u8], aborted: Option<Aborted>) -> Result<(), LogError> {
+    pub(in crate::log) fn is_empty(&self) -> bool {
+        self.segment.size == 0
+    }
+
+    pub(in crate::log) fn push(
+        &mut self,
+        batch: &[u8],
+        aborted: Option<Aborted>,
+    ) -> Result<(), LogError> {
         if self.segment.size + batch.len() > i32::MAX as usize {
             return Err(std::io::Error::from(ErrorKind::FileTooLarge))
                 .context("write", &self.directory);
@@ -66,7 +77,7 @@ impl Rewrite {
     }
 
     /// Writes the indexes, and makes everything durable.
-    pub(super) fn finish(mut self) -> Result<Self, LogError> {
+    pub(in crate::log) fn finish(mut self) -> Result<Self, LogError> {
         let (directory, base, mut unsynced) =
             (&self.directory, self.offsets.start, Unsynced::default());
         self.file
@@ -85,7 +96,7 @@ impl Rewrite {
 
     /// Replaces the old segments, unless the log has left `generation` or lost one of them meanwhile.
     /// Returns the new generation.
-    pub(super) fn swap_in(
+    pub(in crate::log) fn swap_in(
         mut self,
         generation: u64,
         progress: impl FnOnce(&mut Cleaned),

@@ -10,7 +10,7 @@ use crate::batch::fixtures::{Sample, marker, plain, transactional};
 use crate::batch::records::Records;
 use crate::batch::{self, Outcome};
 use crate::log::Cursor;
-use crate::log::tests::Rig;
+use crate::log::tests::{Rig, inspect};
 
 const POLICY: Cleaning =
     Cleaning { delete_retention_ms: 1000, lag_ms_min: 0, lag_ms_max: i64::MAX, dirty_ratio: 0.0 };
@@ -198,6 +198,7 @@ proptest! {
             prop_assert_eq!(latest_values(&kept), latest_values(&all));
             prop_assert!(kept.iter().all(|record| all.contains(record)));
             prop_assert_eq!(rig.log.bounds(), untouched.log.bounds());
+            prop_assert_eq!(inspect(&rig.log), [""; 0]);
 
             let until = rig.log.contents().summary.cleaned.until;
             let keys: Vec<_> = kept.iter().filter(|record| record.0 < until).map(|record| record.2).collect();

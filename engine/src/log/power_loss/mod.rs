@@ -126,6 +126,7 @@ impl Run {
         let partition = TopicPartition { topic: "orders".into(), partition: 0 };
         let log = directory.open_log(&partition, Id(Uuid::from_u128(7)));
         let log = log.unwrap_or_else(|error| panic!("the log does not open: {error}"));
+        assert_eq!(super::tests::inspect(&log), [""; 0], "a power loss has left damage");
         let mut faults = Vec::new();
         let kept = promises.iter().rfind(|promise| {
             promise.check(&log).inspect_err(|fault| faults.push(format!("{fault:#}"))).is_ok()

@@ -1,5 +1,8 @@
 //! What can be asked of a node, and what it answers.
 
+use std::fmt;
+use std::num::NonZeroU64;
+
 use serde::{Deserialize, Serialize};
 
 use super::AdminCall;
@@ -32,6 +35,8 @@ calls! {
     12_799 LastMirroredOffsets -> Vec<TopicLineage>;
     12_800 ReportShare -> Vec<Share>;
     12_801 Forward -> String;
+    12_802 VerifyMirror -> Verification;
+    12_803 FollowVerification -> Verification;
 }
 
 /// Asks another node of the same cluster about the partitions that it copies.
@@ -82,6 +87,9 @@ pub struct Description {
     pub state: PartitionState,
     /// What keeps it from being copied.
     pub error_message: Option<String>,
+    /// Whether the copy is known to be damaged, or to differ from the source. The error says how.
+    #[serde(default)]
+    pub damaged: bool,
     /// What an operator should know, and is not an error.
     pub note: Option<String>,
     /// Offsets that the source deleted before they were copied.
@@ -231,7 +239,7 @@ pub struct PauseMirror {
     pub dry_run: bool,
 }
 
-/// Starts failed partitions again.
+/// Starts failed partitions again, and repairs damaged ones.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RecoverMirror {
@@ -243,6 +251,98 @@ pub struct RecoverMirror {
     pub truncate: bool,
     /// Only say what would happen.
     pub dry_run: bool,
+}
+
+/// Starts to compare copies with their source. The node stops if [`FollowVerification`] is not called
+/// within five seconds of each answer.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct VerifyMirror {
+    /// The mirror.
+    pub mirror: String,
+    /// Without a pattern, all its topics.
+    pub topics: Option<Pattern>,
+    /// How many bytes a second are read from each side. Without it, the node's throttled rate.
+    pub rate: Option<NonZeroU64>,
+}
+
+/// Waits a moment for the end of a verification.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FollowVerification {
+    /// From the last answer.
+    pub id: String,
+}
+
+/// How far a verification is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Verification {
+    /// What [`FollowVerification`] needs.
+    pub id: String,
+    /// How many partitions it covers.
+    pub partitions: usize,
+    /// How many of them have their verdicts.
+    pub partitions_done: usize,
+    /// An estimate, from 0 to 1.
+    pub share_done: f64,
+    /// How much the source has sent for it.
+    pub source_bytes: u64,
+    /// There once it is over.
+    pub verdicts: Option<Vec<PartitionVerdict>>,
+}
+
+/// What a verification says of a partition. The worst comes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Verdict {
+    /// The copy's files are damaged.
+    Damaged,
+    /// The copy is sound, and is not what the source has.
+    Different,
+    /// It could not be compared, or not to the end.
+    #[default]
+    Unverified,
+    /// The offsets that were compared are the same.
+    Same,
+    /// The copy has no records, and lacks none.
+    Empty,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_uppercase())
+    }
+}
+
+/// One partition of a verification, or a topic that is not mirrored. What is unknown is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PartitionVerdict {
+    /// The topic's name.
+    pub topic: String,
+    /// The partition's number.
+    pub partition: Option<i32>,
+    /// Where the partition is in the life of a mirror.
+    pub state: PartitionState,
+    /// The result.
+    pub verdict: Verdict,
+    /// The first offset that was compared.
+    pub compared_from: Option<i64>,
+    /// The offset that follows the last one.
+    pub compared_until: Option<i64>,
+    /// The source's high watermark.
+    pub source_offset: Option<i64>,
+    /// Where the first difference or damage is.
+    pub offset: Option<i64>,
+    /// What it is, or why there is no result.
+    pub message: Option<String>,
+    /// What to do about it.
+    pub advice: Option<String>,
+    /// Whether some records are on one side only, so that the latest values of keys were compared.
+    pub compacted_differently: bool,
+    /// On a joined node, the stock brokers that were read.
+    pub replicas: Vec<i32>,
+    /// Which other offsets were not compared, and why.
+    pub notes: Vec<String>,
 }
 
 /// What a call has done or, in a dry run, would do.

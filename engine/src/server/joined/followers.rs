@@ -258,7 +258,19 @@ async fn relay(supplier: Replicas<'_>, wanted: Vec<&mut Wanted<'_>>) {
         one.answer.records = answers
             .remove(&one.place)
             .filter(|answer| answer.error_code == 0)
-            .and_then(|answer| answer.records);
+            .and_then(|answer| answer.records)
+            .map(|records| {
+                let (len, cause) = crate::batch::check_all(&records);
+                if let Some(cause) = cause.filter(|_| len == 0) {
+                    let (id, offset) = (supplier.id, one.asked.fetch_offset);
+                    let name = supplier.image.at(one.place).map(|(topic, it)| topic.name_of(it));
+                    let name = name.map(|name| name.to_string()).unwrap_or_default();
+                    tracing::error!(
+                        "{name}: broker {id} has a damaged batch at offset {offset}: {cause}"
+                    );
+                }
+                records.slice(..len)
+            });
     }
 }
 
