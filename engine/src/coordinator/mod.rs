@@ -383,7 +383,14 @@ impl<D: Destination> Coordinator<D> {
             };
             let mirror = &entry.key.mirror;
             changes.extend(entry.after(match finding {
-                Finding::Failed(failure) => {
+                Finding::Failed(mut failure) => {
+                    // The source may lose more before the cut is made, and only its epoch would tell.
+                    if let Remedy::CutAt(end) = failure.remedy
+                        && let Ok(log) = self.destination.catalog().log(&partition)
+                        && !log.can_compare_up_to(end)
+                    {
+                        failure.remedy = Remedy::CopyAfresh;
+                    }
                     tracing::error!("mirror {mirror}, {partition} has failed: {failure}");
                     self.failures.push((partition.clone(), generation, failure));
                     continue;

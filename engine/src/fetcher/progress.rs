@@ -90,6 +90,23 @@ pub struct Status {
     pub note: Option<String>,
 }
 
+/// A transaction that is open in the copy, and over on the source.
+#[derive(Clone, Copy, Debug)]
+struct Unmarked {
+    /// Where it holds the copy's readers.
+    offset: i64,
+    since: Instant,
+    is_doubted: bool,
+}
+
+/// A marker that the source should have sent by now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Missing {
+    /// No checksum covers the offsets that say so. The source has to be asked anew.
+    Perhaps,
+    Surely,
+}
+
 #[derive(Debug)]
 pub(super) struct Progress {
     phase: Phase,
@@ -97,6 +114,8 @@ pub(super) struct Progress {
     failures: u32,
     strikes: u32,
     high_watermark: Option<i64>,
+    /// Whether the source's last word was an error or a new leader, and so says nothing of its offsets.
+    is_unconfirmed: bool,
     last_stable_offset: i64,
     contact_at: Option<Instant>,
     throttled: Option<(Instant, Limiter)>,
@@ -110,6 +129,7 @@ pub(super) struct Progress {
     /// The source's LSO, and since when the copy has been waiting there.
     held: Option<(i64, Instant)>,
     chasing_marker: bool,
+    unmarked: Option<Unmarked>,
     /// The leader that has named a follower, and that follower.
     follower: Option<(Leader, i32)>,
     shuns_followers_until: Option<Instant>,
@@ -125,6 +145,7 @@ impl Progress {
             failures: 0,
             strikes: 0,
             high_watermark: None,
+            is_unconfirmed: false,
             last_stable_offset: -1,
             contact_at: None,
             throttled: None,
@@ -134,6 +155,7 @@ impl Progress {
             backlog_until: None,
             held: None,
             chasing_marker: false,
+            unmarked: None,
             follower: None,
             shuns_followers_until: None,
             follower_end: None,
@@ -183,7 +205,7 @@ impl Progress {
         now: Instant,
         log: Bounds,
     ) {
-        self.high_watermark = self.high_watermark.max(Some(end));
+        (self.high_watermark, self.is_unconfirmed) = (self.high_watermark.max(Some(end)), false);
         self.handle_contact(sent_at, now, log);
         match self.follower_end {
             Some((known, _)) if known >= end || self.behind_count > 0 => {
@@ -235,7 +257,7 @@ impl Progress {
     pub(super) fn handle_leader(&mut self, leader: Leader) -> bool {
         let newer = matches!(self.phase, Phase::Led(known) if leader.epoch > known.epoch);
         if newer {
-            self.phase = Phase::Led(leader);
+            (self.phase, self.is_unconfirmed) = (Phase::Led(leader), true);
         }
         newer
     }
@@ -249,7 +271,7 @@ impl Progress {
             0 => Phase::Seeking { since: now },
             failures => Phase::Waiting { until: now + backoff(failures) },
         };
-        self.follower = None;
+        (self.follower, self.is_unconfirmed) = (None, true);
         self.failures = self.failures.saturating_add(1);
         let news = self.failures == 2 || (self.failures > 2 && self.error.as_ref() != Some(&error));
         Some(self.error.insert(error).as_str()).filter(|_| news)
@@ -282,6 +304,7 @@ impl Progress {
     /// Takes what an answer says about the source, even if its records could not be stored.
     pub(super) fn handle_high_watermark(&mut self, high_watermark: i64, now: Instant) {
         (self.high_watermark, self.contact_at) = (Some(high_watermark), Some(now));
+        self.is_unconfirmed = false;
     }
 
     /// Takes a good answer, after its records are in the log.
@@ -320,7 +343,9 @@ impl Progress {
     /// Takes note that the offsets last answered still held for the request sent at `sent_at`. An
     /// incremental answer says so by leaving the partition out.
     pub(super) fn handle_contact(&mut self, sent_at: Instant, answered_at: Instant, log: Bounds) {
-        let Some(high_watermark) = self.high_watermark else { return };
+        let Some(high_watermark) = self.high_watermark.filter(|_| !self.is_unconfirmed) else {
+            return;
+        };
         let log = log.replicated();
         self.contact_at = self.contact_at.max(Some(answered_at));
         // A higher one was damaged on its way, or has been taken back. It would never be reached.
@@ -365,6 +390,27 @@ impl Progress {
         self.chasing_marker = at_stable && (lacks_marker || is_beyond || goes_on);
     }
 
+    /// Finds out that the copy has all of the source's log, and no marker for a transaction that is over
+    /// there. The two have then differed below the source's log start, where its epochs cannot show it.
+    pub(super) fn check_markers(&mut self, log: Bounds) -> Option<Missing> {
+        let since = self.contact_at.filter(|_| !self.is_unconfirmed && !self.has_ended())?;
+        let is_over = log.stable < self.last_stable_offset;
+        self.unmarked.take_if(|known| !is_over || known.offset != log.stable);
+        is_over.then_some(())?;
+        let known =
+            self.unmarked.get_or_insert(Unmarked { offset: log.stable, since, is_doubted: false });
+        // A broker reads its high watermark first, so only that of a later answer is past the marker.
+        if since < known.since + MARKER_WAIT || Some(log.end) < self.high_watermark {
+            return None;
+        }
+        known.since = since;
+        Some(if std::mem::replace(&mut known.is_doubted, true) {
+            Missing::Surely
+        } else {
+            Missing::Perhaps
+        })
+    }
+
     fn held_at(&self, now: Instant) -> Option<i64> {
         self.held.filter(|&(_, since)| now >= since + MARKER_WAIT).map(|(offset, _)| offset)
     }
@@ -405,139 +451,4 @@ impl Progress {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const LEADER: Leader = Leader { id: 1, epoch: 4 };
-
-    struct Rig {
-        progress: Progress,
-        config: MirrorConfig,
-        start: Instant,
-    }
-
-    fn log(stable: i64, end: i64) -> Bounds {
-        Bounds { stable, end, ..Bounds::default() }
-    }
-
-    impl Rig {
-        fn led() -> Self {
-            let start = Instant::now();
-            let mut progress = Progress::new(start);
-            progress.handle_view(Ok(LEADER), start, start);
-            Self { progress, config: MirrorConfig::for_tests(), start }
-        }
-
-        fn at(&self, ms: u64) -> Instant {
-            self.start + Duration::from_millis(ms)
-        }
-
-        fn answer(&mut self, ms: u64, high_watermark: i64, last_stable: i64, log: Bounds) -> Route {
-            let now = self.at(ms);
-            let committed = self.progress.route(&self.config, now).unwrap().committed;
-            self.progress.handle_answer(high_watermark, last_stable, committed, log, now);
-            self.progress.handle_contact(now, now, log);
-            self.progress.route(&self.config, now).unwrap()
-        }
-
-        fn status(&self, ms: u64) -> Status {
-            self.progress.status(&self.config, self.at(ms))
-        }
-    }
-
-    #[test]
-    fn a_follower_that_has_fallen_behind_hides_no_lag_and_is_left() {
-        let mut rig = Rig::led();
-        rig.config.rack = Some("near".into());
-        rig.progress.handle_referral(2, rig.at(0));
-        let mut poll = |ms| {
-            let now = rig.at(ms);
-            rig.progress.handle_leader_end(20, now, now, log(10, 10));
-            let route = rig.progress.route(&rig.config, now).unwrap();
-            if route.role == Role::Follower {
-                rig.progress.handle_answer(10, 10, true, log(10, 10), now);
-            }
-            let status = rig.status(ms);
-            assert_eq!((status.source_offset, status.complete_at), (Some(20), None));
-            (route.broker, route.role)
-        };
-        assert_eq!(
-            [0, 2900, 3100].map(&mut poll),
-            [(2, Role::Follower), (2, Role::Follower), (1, Role::Leader)]
-        );
-        assert_eq!(rig.progress.route(&rig.config, rig.at(13_100)).unwrap().role, Role::Referrer);
-    }
-
-    #[test]
-    fn a_marker_past_the_lso_is_fetched_after_a_second() {
-        let mut rig = Rig::led();
-        assert!(rig.answer(0, 13, 10, log(5, 10)).committed);
-        assert!(!rig.answer(1000, 13, 10, log(5, 10)).committed);
-        assert!(!rig.answer(1010, 13, 10, log(10, 13)).committed);
-        assert!(rig.status(1010).note.unwrap().contains("open transaction"));
-        assert!(rig.answer(1020, 14, 14, log(14, 14)).committed);
-    }
-
-    #[test]
-    fn a_copy_that_starts_beyond_the_lso_does_not_keep_asking_for_committed_records() {
-        let mut rig = Rig::led();
-        assert!(rig.answer(0, 13, 10, log(10, 13)).committed);
-        assert!(!rig.answer(50, 13, 10, log(10, 13)).committed);
-    }
-
-    #[test]
-    fn a_backlog_keeps_its_lane_however_long_it_waits_for_its_turn() {
-        let mut rig = Rig::led();
-        (0..2).for_each(|ms| _ = rig.answer(ms, 100, 100, log(10, 10)));
-        assert!(rig.progress.route(&rig.config, rig.at(60_000)).unwrap().backlog);
-    }
-
-    #[test]
-    fn a_backlog_gets_a_lane_and_larger_fetches_until_it_is_gone() {
-        let mut rig = Rig::led();
-        assert!(!rig.answer(0, 100, 100, log(10, 10)).backlog);
-        assert!(rig.answer(1, 100, 100, log(20, 20)).backlog);
-        assert_eq!(rig.progress.fetch_size(&rig.config), 2 << 20);
-        assert!(rig.answer(2, 100, 100, log(100, 100)).backlog);
-        assert!(!rig.answer(3000, 100, 100, log(100, 100)).backlog);
-        assert_eq!(rig.progress.fetch_size(&rig.config), 1 << 20);
-    }
-
-    #[test]
-    fn after_an_error_only_a_newer_view_counts() {
-        let mut rig = Rig::led();
-        let (before, failed, after) = (rig.at(1), rig.at(2), rig.at(3));
-        rig.progress.handle_error("gone".into(), failed);
-        rig.progress.handle_view(Ok(LEADER), before, after);
-        assert_eq!(rig.progress.route(&rig.config, after), None);
-        rig.progress.handle_view(Ok(LEADER), after, after);
-        assert_eq!(rig.progress.route(&rig.config, after).unwrap().leader, LEADER);
-        assert!(!rig.status(3).current);
-    }
-
-    #[test]
-    fn the_recovery_point_is_the_last_request_whose_watermark_is_stable_here() {
-        let mut rig = Rig::led();
-        rig.answer(0, 50, 50, log(10, 10));
-        rig.answer(1000, 80, 80, log(40, 60));
-        assert_eq!(rig.status(1000).complete_at, None);
-        rig.answer(2000, 90, 90, log(85, 85));
-        assert_eq!(rig.status(2000).complete_at, Some(rig.at(1000)));
-    }
-
-    #[test]
-    fn one_high_watermark_that_is_far_too_high_does_not_hold_the_recovery_point_for_good() {
-        let mut rig = Rig::led();
-        rig.answer(0, 50 | 1 << 40, 50, log(50, 50));
-        rig.answer(1000, 60, 60, log(60, 60));
-        assert_eq!(rig.status(1000).complete_at, Some(rig.at(1000)));
-    }
-
-    #[test]
-    fn silence_makes_the_source_offset_unknown() {
-        let mut rig = Rig::led();
-        rig.answer(0, 50, 50, log(50, 50));
-        assert!(rig.status(1000).current);
-        assert!(!rig.status(6000).current);
-    }
-}
+mod tests;

@@ -9,17 +9,20 @@ use std::time::{Duration, Instant};
 use super::doubts::Gaps;
 use super::followers::watch_leader;
 use super::lane::{Lane, LaneKey};
-use super::progress::{Progress, Route, Status};
+use super::progress::{Missing, Progress, Route, Status};
 use super::{Assignment, Finding, Laggard, Report, Shard, Source};
 use crate::client::{ClientSettings, ClusterView, Connection, Leader};
 use crate::clock;
 use crate::id::{Id, TopicPartition};
-use crate::state::Failure;
+use crate::state::{Failure, Remedy};
 
 /// How often back-offs and other waits are looked at.
 pub(super) const TICK: Duration = Duration::from_millis(200);
 /// Thousands of partitions can fail for one reason. The log gets one of them; `describe` has all.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
+
+const NO_MARKER: &str = "the copy has an open transaction for which the source has no marker; the source may have \
+    lost its tail, and deleted the place where the two differ";
 
 /// A partition that this shard copies.
 pub(super) struct Slot {
@@ -190,6 +193,12 @@ impl Router {
             let route = self.catch_up(slot, now, now_ms);
             if !LaneKey::serves(slot.lane.get(), route) {
                 self.place(slot, now);
+            }
+            let missing = slot.progress.borrow_mut().check_markers(slot.assignment.log.bounds());
+            match missing {
+                Some(Missing::Perhaps) => self.retry(slot, NO_MARKER),
+                Some(Missing::Surely) => self.fail(slot, Remedy::CopyAfresh.because(NO_MARKER)),
+                None => {}
             }
         }
     }

@@ -64,7 +64,7 @@ impl Log {
             };
             // Compaction may have removed older records in favour of those that would be cut.
             if header.base_offset > bounds.start
-                && header.last_offset >= self.contents().summary.cleaned.touched_until
+                && header.last_offset >= self.contents().summary.cleaned.cuttable_from()
             {
                 return Ok(Some(Point {
                     end: Some(header.base_offset.min(offset)),

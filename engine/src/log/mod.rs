@@ -175,6 +175,12 @@ impl Log {
         summary.source_epochs.first_after(epoch, summary.end_offset)
     }
 
+    /// Whether the source could be asked if it has the same records up to `end`.
+    pub fn can_compare_up_to(&self, end: i64) -> bool {
+        let summary = &self.contents().summary;
+        end <= summary.start_offset || summary.source_epochs.at(end - 1).is_some()
+    }
+
     /// The leader epoch in which `offset` was written.
     pub fn epoch_at(&self, offset: i64) -> Option<i32> {
         self.contents().summary.epochs.at(offset)

@@ -29,10 +29,20 @@ pub(super) struct Cleaned {
     pub(super) until: i64,
     /// Records below this offset may have superseded others that are gone.
     pub(super) touched_until: i64,
+    /// Markers below this offset may have decided which records are gone.
+    #[serde(default)]
+    relied_until: i64,
     /// When the first tombstone or marker that was kept may go.
     horizon_ms: Option<i64>,
     /// The offsets whose segments are being replaced by the one that has been written for them.
     pub(super) swapping: Option<Range<i64>>,
+}
+
+impl Cleaned {
+    /// A cut below this offset could take away the reason for which a record was removed.
+    pub(super) fn cuttable_from(&self) -> i64 {
+        self.touched_until.max(self.relied_until)
+    }
 }
 
 /// A sealed segment, with the offsets up to the next one.
@@ -102,7 +112,7 @@ impl Log {
         // The files of an earlier swap may be written over only once a checkpoint says that it is over.
         self.sync(Thoroughness::Routine)?;
 
-        let mut pass = Pass { log: self, stop, generation };
+        let (mut pass, markers_end) = (Pass { log: self, stop, generation }, self.markers_end());
         let Some(mut filter) =
             pass.survey(&spans, dirty_from, memory, Filter::new(policy, cleaned.until, now_ms))?
         else {
@@ -115,6 +125,7 @@ impl Log {
             let is_last = index + 1 == groups.len();
             let progress = |cleaned: &mut Cleaned| {
                 cleaned.touched_until = cleaned.touched_until.max(filter.until);
+                cleaned.relied_until = cleaned.relied_until.max(markers_end);
                 if is_last {
                     (cleaned.until, cleaned.horizon_ms) =
                         (cleaned.until.max(filter.until), filter.next_horizon_ms);
@@ -124,6 +135,12 @@ impl Log {
             pass.generation = generation;
         }
         Ok(())
+    }
+
+    /// No marker lies from this offset on. A failover never cuts below it.
+    fn markers_end(&self) -> i64 {
+        let summary = &self.contents().summary;
+        if summary.has_markers { summary.unfinished_from.unwrap_or(summary.end_offset) } else { 0 }
     }
 
     fn is_due(

@@ -133,6 +133,15 @@ fn a_cut_into_what_has_been_compacted_empties_the_log() {
 }
 
 #[test]
+fn a_cut_of_a_marker_that_compaction_has_relied_on_empties_the_log() {
+    let rig = sealed(&[plain(0, 1), transactional(1, 1, 7)]);
+    rig.append(&[marker(2, 7, Outcome::Commit), transactional(3, 1, 7)]);
+    clean(&rig, 1 << 20, LATER_MS);
+    let end = |offset| rig.log.measure_cut(Some(offset), 0).unwrap().unwrap().end;
+    assert_eq!([2, 3].map(end), [None, Some(3)]);
+}
+
+#[test]
 fn after_a_swap_that_failed_nothing_is_skipped_and_a_restart_mends_it() {
     let mut rig = Rig::new(1 << 20);
     for offset in 0..3 {
