@@ -3,6 +3,8 @@
 /// Counts down the number in the file that `KMIRROR_CRASH_FILE` names, and aborts at zero. If `hold`
 /// follows the number, it writes `held` instead, and waits until the file is removed.
 pub fn point() {
+    #[cfg(test)]
+    INTERCEPTOR.with_borrow(|interceptor| interceptor.iter().for_each(|step| step()));
     #[cfg(feature = "crash-points")]
     {
         static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
@@ -25,4 +27,10 @@ pub fn point() {
             None => {}
         }
     }
+}
+
+#[cfg(test)]
+thread_local! {
+    /// What this thread calls at each point.
+    pub static INTERCEPTOR: std::cell::RefCell<Option<std::rc::Rc<dyn Fn()>>> = Default::default();
 }

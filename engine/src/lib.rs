@@ -4,7 +4,14 @@
 
 #![forbid(unsafe_code)]
 
+// So that the simulation can run this code as it is.
+#[cfg(test)]
+extern crate kmirror_determinism as tokio;
+
 // Imports point down this list, and never back.
+#[cfg(test)]
+mod simulation;
+
 pub mod check;
 pub mod dump;
 pub mod export;

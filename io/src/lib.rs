@@ -11,6 +11,8 @@ pub mod disk;
 pub mod kerberos;
 pub mod mailbox;
 mod mapped;
+#[cfg(feature = "simulation")]
+pub mod memory;
 mod pool;
 #[cfg(feature = "power-loss")]
 pub mod power;
@@ -24,6 +26,6 @@ mod uncached;
 pub use mapped::{Appender, Frozen};
 pub use pool::{Pool, side_by_side};
 pub use shard::{Backend, Cores, spawn_shard};
-pub use socket::Closer;
+pub use socket::{Closer, Link};
 pub use stream::{Lent, Stream, listen};
 pub use uncached::Uncached;

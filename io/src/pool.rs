@@ -15,7 +15,11 @@ const SIDE_STACK_BYTES: usize = 256 << 10;
 
 /// A handle to the background threads. They end with the last handle.
 #[derive(Clone, Debug)]
-pub struct Pool(Arc<Threads>);
+pub struct Pool {
+    threads: Arc<Threads>,
+    #[cfg(feature = "simulation")]
+    pause: Option<fn() -> std::time::Duration>,
+}
 
 #[derive(Debug)]
 struct Threads(Option<Runtime>);
@@ -30,7 +34,18 @@ impl Pool {
             // A thread that a shard starts would inherit the shard's one core.
             .on_thread_start(move || _ = sched_setaffinity(None, &cores))
             .build()?;
-        Ok(Self(Arc::new(Threads(Some(runtime)))))
+        Ok(Self {
+            threads: Arc::new(Threads(Some(runtime))),
+            #[cfg(feature = "simulation")]
+            pause: None,
+        })
+    }
+
+    /// A pool without threads. Each job runs where it is started, and `pause` then says how long its
+    /// result takes to arrive.
+    #[cfg(feature = "simulation")]
+    pub fn inline(pause: fn() -> std::time::Duration) -> Self {
+        Self { threads: Arc::new(Threads(None)), pause: Some(pause) }
     }
 
     /// Starts `work` at once. It runs to its end, whether or not the result is awaited.
@@ -39,8 +54,35 @@ impl Pool {
         T: Send + 'static,
         W: FnOnce() -> T + Send + 'static,
     {
+        #[cfg(feature = "simulation")]
+        {
+            let job = match self.pause {
+                // The mutex makes the future `Sync`, and the box keeps it small.
+                Some(pause) => Err((Box::new(std::sync::Mutex::new(work())), pause())),
+                None => Ok(self.start(work)),
+            };
+            async move {
+                let (result, pause) = match job {
+                    Ok(started) => return started.await,
+                    Err(done) => done,
+                };
+                if !pause.is_zero() {
+                    tokio::time::sleep(pause).await;
+                }
+                result.into_inner().expect("it has never been locked")
+            }
+        }
+        #[cfg(not(feature = "simulation"))]
+        self.start(work)
+    }
+
+    fn start<T, W>(&self, work: W) -> impl Future<Output = T> + Send + Sync + use<T, W>
+    where
+        T: Send + 'static,
+        W: FnOnce() -> T + Send + 'static,
+    {
         let job = self
-            .0
+            .threads
             .0
             .as_ref()
             .expect("the runtime lives as long as its handles")
@@ -80,6 +122,10 @@ impl Pool {
 /// As [`Pool::map`], for code that is in the pool already and has only borrowed its items.
 pub fn side_by_side<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let run = |share: &[T]| share.iter().map(&work).collect::<Vec<_>>();
+    #[cfg(feature = "simulation")]
+    if crate::memory::is_started() {
+        return run(items);
+    }
     let mut shares = items.chunks(items.len().div_ceil(MAP_THREADS).max(1));
     let own = shares.next().unwrap_or_default();
     thread::scope(|scope| {

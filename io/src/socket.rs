@@ -29,9 +29,26 @@ pub(crate) fn close_all() {
     OPEN.take().iter().for_each(Closer::close);
 }
 
+/// A connection that no thread has taken over yet.
+pub enum Link {
+    /// One of the kernel's.
+    Tcp(std::net::TcpStream),
+    /// One of a simulation's.
+    #[cfg(feature = "simulation")]
+    Memory(crate::memory::End),
+}
+
+impl From<std::net::TcpStream> for Link {
+    fn from(stream: std::net::TcpStream) -> Self {
+        Self::Tcp(stream)
+    }
+}
+
 pub(crate) enum Socket {
     Ring(Rc<std::net::TcpStream>),
     Epoll(RefCell<tokio::net::TcpStream>),
+    #[cfg(feature = "simulation")]
+    Memory(crate::memory::End),
 }
 
 impl Socket {
@@ -72,6 +89,10 @@ impl Socket {
                     Pin::new(&mut *socket.borrow_mut()).poll_read(context, &mut target)
                 });
                 (within(timeout, read).await.map(|()| target.filled().len()), buffer)
+            }
+            #[cfg(feature = "simulation")]
+            Self::Memory(end) => {
+                (within(timeout, async { Ok(end.receive(&mut buffer[range]).await) }).await, buffer)
             }
         };
         match received {
@@ -116,6 +137,8 @@ impl Socket {
                 });
                 (within(timeout, write).await, parts)
             }
+            #[cfg(feature = "simulation")]
+            Self::Memory(end) => (end.send(Vec::from(parts.clone()).concat()), parts),
         }
     }
 }
@@ -138,6 +161,10 @@ impl Closer {
 
     /// Shuts the socket down, if it is still open.
     pub fn close(&self) {
+        #[cfg(feature = "simulation")]
+        if let Some(Socket::Memory(end)) = self.0.upgrade().as_deref() {
+            end.close();
+        }
         // It fails only if the connection is already gone.
         self.with_descriptor(|socket| rustix::net::shutdown(socket, rustix::net::Shutdown::Both));
     }
@@ -154,6 +181,10 @@ impl Closer {
     }
 
     pub(crate) fn is_ready(&self, event: PollFlags) -> bool {
+        #[cfg(feature = "simulation")]
+        if let Some(Socket::Memory(end)) = self.0.upgrade().as_deref() {
+            return end.is_closed() || (event == PollFlags::IN && end.has_input());
+        }
         let probe = |socket: BorrowedFd<'_>| {
             rustix::event::poll(&mut [PollFd::new(&socket, event)], Some(&Timespec::default()))
                 == Ok(1)
@@ -165,6 +196,8 @@ impl Closer {
         Some(match &*self.0.upgrade()? {
             Socket::Ring(socket) => call(socket.as_fd()),
             Socket::Epoll(socket) => call(socket.borrow().as_fd()),
+            #[cfg(feature = "simulation")]
+            Socket::Memory(_) => return None,
         })
     }
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use rustls::pki_types::CertificateDer;
 
 use crate::mapped::BLOCK_SIZE;
-use crate::socket::{Closer, Socket, within};
+use crate::socket::{Closer, Link, Socket, within};
 use crate::tls::Tls;
 
 /// The read buffer starts at this size, and doubles each time that a read fills it.
@@ -64,6 +64,10 @@ pub struct Stream {
 impl Stream {
     /// Connects to `address`.
     pub async fn connect(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
+        #[cfg(feature = "simulation")]
+        if let Some(link) = crate::memory::connect(address) {
+            return Self::adopt(link?, timeout);
+        }
         Self::adopt(
             within(timeout, tokio::net::TcpStream::connect(address)).await?.into_std()?,
             timeout,
@@ -71,8 +75,12 @@ impl Stream {
     }
 
     /// Takes over a connection, which another thread may have accepted.
-    pub fn adopt(stream: std::net::TcpStream, timeout: Duration) -> io::Result<Self> {
-        let socket = Socket::new(stream)?;
+    pub fn adopt(link: impl Into<Link>, timeout: Duration) -> io::Result<Self> {
+        let socket = match link.into() {
+            Link::Tcp(stream) => Socket::new(stream)?,
+            #[cfg(feature = "simulation")]
+            Link::Memory(end) => Rc::new(Socket::Memory(end)),
+        };
         Ok(Self {
             socket,
             tls: None,
@@ -104,6 +112,8 @@ impl Stream {
         match &*self.socket {
             Socket::Ring(socket) => socket.local_addr(),
             Socket::Epoll(socket) => socket.borrow().local_addr(),
+            #[cfg(feature = "simulation")]
+            Socket::Memory(_) => Err(io::ErrorKind::Unsupported.into()),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Chooses topics by name.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
@@ -11,7 +12,10 @@ use serde::{Deserialize, Serialize};
 #[serde(into = "String", try_from = "String")]
 pub struct Pattern {
     text: String,
-    expressions: RegexSet,
+    /// `orders.eu` is a name. As an expression it would also choose `orders-eu`.
+    names: BTreeSet<String>,
+    /// Compiling even none takes long, and a start does it for each stored record of a mirror.
+    expressions: Option<RegexSet>,
 }
 
 impl Pattern {
@@ -27,7 +31,7 @@ impl Pattern {
 
     /// Whether one of the items matches all of `name`.
     pub fn matches(&self, name: &str) -> bool {
-        self.expressions.is_match(name)
+        self.names.contains(name) || self.expressions.as_ref().is_some_and(|set| set.is_match(name))
     }
 }
 
@@ -46,21 +50,22 @@ impl FromStr for Pattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let anchored = |item: &str| {
-            // `orders.eu` is a name. As an expression it would also choose `orders-eu`.
-            let expression =
-                if crate::id::is_legal_name(item) { regex::escape(item) } else { item.into() };
-            regex::Regex::new(&expression).map(|_| format!("^(?:{expression})$")).map_err(|error| {
+            regex::Regex::new(item).map(|_| format!("^(?:{item})$")).map_err(|error| {
                 let cause = error.to_string().lines().last().unwrap_or_default().replace("error: ", "");
                 format!("{item:?} is neither a name nor a regular expression ({cause}); `.*` matches any text")
             })
         };
-        let expressions = items(text).map(anchored).collect::<Result<Vec<_>, _>>()?;
-        if expressions.is_empty() {
+        let (names, others): (Vec<_>, _) =
+            items(text).partition(|item| crate::id::is_legal_name(item));
+        let expressions = others.into_iter().map(anchored).collect::<Result<Vec<_>, _>>()?;
+        if names.is_empty() && expressions.is_empty() {
             return Err("the pattern is empty; `.*` matches every topic".into());
         }
+        let expressions = (!expressions.is_empty()).then(|| RegexSet::new(expressions));
         Ok(Self {
             text: text.into(),
-            expressions: RegexSet::new(expressions).map_err(|error| error.to_string())?,
+            names: names.into_iter().map(Into::into).collect(),
+            expressions: expressions.transpose().map_err(|error| error.to_string())?,
         })
     }
 }

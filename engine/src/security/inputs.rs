@@ -33,7 +33,9 @@ pub enum Reference<'a> {
 impl<'a> Reference<'a> {
     /// The references in `text`, each with its own spelling.
     pub fn all(text: &'a str) -> impl Iterator<Item = (regex::Match<'a>, Self)> {
-        REFERENCE.captures_iter(text).map(|found| {
+        // Few values have any. The others need no search, whose cache all threads share.
+        let search = text.contains("${").then(|| REFERENCE.captures_iter(text));
+        search.into_iter().flatten().map(|found| {
             let (_, [provider, rest]) = found.extract();
             let (path, key) = rest.rsplit_once(':').unwrap_or((rest, ""));
             let reference = match provider {

@@ -1,12 +1,12 @@
 //! Checks and binds the listeners, and deals their connections out to the shards.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use kmirror_io::Pool;
 use kmirror_io::mailbox::Sender;
+use kmirror_io::{Link, Pool};
 use rustls::ServerConfig;
 use tokio::task::JoinSet;
 
@@ -48,10 +48,19 @@ pub struct Listener {
 
 /// A connection on its way to a shard.
 pub struct Accepted {
-    pub(super) socket: TcpStream,
+    pub(super) socket: Link,
     pub(super) peer: SocketAddr,
     pub(super) listener: Arc<Listener>,
     pub(super) account: Account,
+}
+
+#[cfg(test)]
+impl Accepted {
+    /// A connection from the listener's own host.
+    pub fn local(socket: Link, listener: Arc<Listener>, budget: &Budget) -> Self {
+        let peer = listener.address;
+        Self { socket, peer, listener, account: budget.door.admit(peer.ip()).unwrap() }
+    }
 }
 
 /// The node's listeners, if they are safe and usable. It binds nothing, and waits for the disk.
@@ -141,7 +150,7 @@ async fn deal(
     let mut next_warning = Instant::now();
     for shard in shards.iter().cycle() {
         let accepted =
-            socket.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?, peer)));
+            socket.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?.into(), peer)));
         match accepted.map(|(socket, peer)| (socket, peer, door.admit(peer.ip()))) {
             Ok((socket, peer, Ok(account))) => {
                 _ = shard

@@ -15,6 +15,7 @@ use super::brokers::group;
 use super::guard::Order;
 use super::image::{Image, Place};
 use super::seat::Seat;
+use super::store::Mark;
 use crate::batch::Batch;
 use crate::config::TopicConfig;
 use crate::crash;
@@ -30,6 +31,45 @@ pub struct Cuts {
     errors: RefCell<HashMap<Place, String>>,
     /// The partitions that need a later leader epoch than this one.
     yielding: RefCell<HashMap<Place, i32>>,
+}
+
+/// What a cut needs next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CutStep {
+    /// The node gives the partition up, and takes it again.
+    Yield,
+    /// What goes is saved, the order is stored, and the log is learned anew.
+    Order,
+    Done,
+}
+
+impl Seat {
+    /// Fails, saying why, while the cut has to wait. The seat must not be provisional.
+    pub fn next_cut_step(&self, order: CutOrder, is_stored: bool) -> Result<CutStep, String> {
+        let Outline { end, epochs, .. } = self.log.outline();
+        // What comes after the cut needs an epoch of its own, or a replica that is down now could not
+        // tell it from what was there.
+        if !is_stored && order.end.unwrap_or(0) < end && epochs.latest() == Some(self.leader_epoch)
+        {
+            return Ok(CutStep::Yield);
+        }
+        self.tenure().check_min_isr()?;
+        if is_stored { Ok(CutStep::Done) } else { self.check_drained().map(|()| CutStep::Order) }
+    }
+}
+
+impl Mark {
+    /// Orders a cut of `log`, in the mark's leader epoch.
+    pub fn order_cut(&mut self, log: &Outline, order: CutOrder) {
+        let (end, mut epochs) = (order.end.unwrap_or(0), log.epochs.clone());
+        // A replica that is down can have more than those that are in sync.
+        self.orders.push(Order { end: end.min(log.end), epoch: self.leader_epoch });
+        if order.end.is_none() || order.source_epoch.is_some() {
+            self.origin = Origin::default();
+        }
+        epochs.forget_from(end);
+        self.origin.last_epoch = epochs.latest();
+    }
 }
 
 impl Joined {
@@ -158,21 +198,18 @@ impl Joined {
                 .seat(place)
                 .filter(|seat| !seat.is_provisional)
                 .ok_or("its replicas are being brought level")?;
-            let Outline { end, epochs, .. } = seat.log.outline();
-            if before.get(&place) == Some(&(*order, seat.leader_epoch)) {
-                self.cuts.stored.borrow_mut().insert(place, (*order, seat.leader_epoch));
-                return seat.tenure().check_min_isr();
+            let stored = (*order, seat.leader_epoch);
+            let is_stored = before.get(&place) == Some(&stored);
+            self.cuts.stored.borrow_mut().extend(is_stored.then_some((place, stored)));
+            match seat.next_cut_step(*order, is_stored)? {
+                CutStep::Done => return Ok(()),
+                CutStep::Yield => {
+                    self.cuts.yielding.borrow_mut().insert(place, seat.leader_epoch);
+                    self.note_change();
+                    return Err("it is being taken again, in a new leader epoch".into());
+                }
+                CutStep::Order => {}
             }
-            let cuts_records = order.end.unwrap_or(0) < end;
-            // What comes after the cut needs an epoch of its own, or a replica that is down now could not
-            // tell it from what was there.
-            if cuts_records && epochs.latest() == Some(seat.leader_epoch) {
-                self.cuts.yielding.borrow_mut().insert(place, seat.leader_epoch);
-                self.note_change();
-                return Err("it is being taken again, in a new leader epoch".into());
-            }
-            seat.tenure().check_min_isr()?;
-            seat.check_drained()?;
             due.push((name.clone(), place, seat, *order));
             Err(self
                 .cuts
@@ -220,17 +257,8 @@ impl Joined {
         saved.retain(|(place, ..)| {
             image.at(*place).is_some_and(|(topic, _)| self.check_wanted(&topic.name).is_ok())
         });
-        let stored = self.write_marks(&saved, |mark, (log, order)| {
-            let (end, mut epochs) = (order.end.unwrap_or(0), log.epochs.clone());
-            // A replica that is down can have more than those that are in sync.
-            mark.orders.push(Order { end: end.min(log.end), epoch: mark.leader_epoch });
-            if order.end.is_none() || order.source_epoch.is_some() {
-                mark.origin = Origin::default();
-            }
-            epochs.forget_from(end);
-            mark.origin.last_epoch = epochs.latest();
-        });
-        let stored = stored.await;
+        let stored =
+            self.write_marks(&saved, |mark, (log, order)| mark.order_cut(log, *order)).await;
         crash::point();
         for (place, leader_epoch, (_, order)) in saved {
             match &stored {

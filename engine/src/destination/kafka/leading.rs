@@ -13,7 +13,7 @@ use kafka_protocol::messages::{AllocateProducerIdsRequest, AlterPartitionRequest
 
 use super::Joined;
 use super::brokers::{check, group};
-use super::image::{Image, Place, TopicImage};
+use super::image::{Image, Place};
 use super::seat::{Seat, Seats};
 use super::tenure::Members;
 use crate::client::Connection;
@@ -43,23 +43,6 @@ impl Joined {
 
     pub(super) fn seat(&self, place: Place) -> Option<Arc<Seat>> {
         self.seats.borrow().get(&place).cloned()
-    }
-
-    pub(super) fn members(
-        &self,
-        image: &Image,
-        topic: &TopicImage,
-        partition: &Partition,
-    ) -> Members {
-        let replicas = image.stock(&partition.replicas);
-        Members {
-            isr: image.stock(&partition.isr),
-            live: replicas.iter().copied().filter(|&id| image.is_live(id)).collect(),
-            replicas,
-            min_isr: image.min_isr(topic, self.defaults.min_isr),
-            partition_epoch: partition.partition_epoch,
-            recovering: partition.leader_recovery_state != 0,
-        }
     }
 
     pub(super) fn change_seats(&self, change: impl FnOnce(&mut Seats)) {
@@ -101,26 +84,14 @@ impl Joined {
         }
     }
 
-    /// A seat ends with its leader epoch, even if the node still leads: another may have led in between.
     fn review_seats(&self, image: &Image, now: Instant) {
         let mut ended = HashSet::new();
         for (&place, seat) in self.seats.borrow().iter() {
-            let current = image.at(place).filter(|(_, partition)| {
-                self.leads(image, partition)
-                    && partition.leader_epoch == seat.leader_epoch
-                    && seat.is_valid()
+            let goes_on = image.at(place).is_some_and(|(topic, partition)| {
+                let members = Members::of(image, topic, partition, self.defaults.min_isr);
+                self.leads(image, partition) && seat.review(partition.leader_epoch, members, now)
             });
-            let Some((topic, partition)) = current else {
-                ended.insert(place);
-                continue;
-            };
-            let mut tenure = seat.tenure();
-            tenure.handle_members(self.members(image, topic, partition), now);
-            seat.log.note_replicated(tenure.high_watermark());
-            // A cut opens transactions again, so the log is learned anew.
-            if seat.is_provisional && tenure.check_all_have(seat.log.bounds().end).is_ok() {
-                ended.insert(place);
-            }
+            ended.extend((!goes_on).then_some(place));
         }
         if !ended.is_empty() {
             self.change_seats(|seats| seats.retain(|place, _| !ended.contains(place)));

@@ -6,9 +6,10 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use tokio::sync::Notify;
 
 use super::Joined;
 use super::brokers::group;
@@ -17,26 +18,54 @@ use super::image::{Image, Place};
 use super::replicas::ByPlace;
 use super::seat::Seat;
 use super::store::Mark;
-use super::tenure::Tenure;
+use super::tenure::{Members, Tenure};
 use crate::client::backoff;
-use crate::log::{Adoption, OpenTransaction, Outline};
+use crate::log::{Adoption, OpenTransaction, Outline, Tails};
 use crate::protocol::metadata_log::Partition;
 
 /// What the replicas of one partition have come to.
-struct Lesson {
+pub struct Lesson {
     place: Place,
     leader_epoch: i32,
-    mark: Mark,
+    pub mark: Mark,
     /// The replica whose log is gone on from.
     reference: i32,
     outline: Outline,
     high_watermark: i64,
     is_provisional: bool,
     /// Whether every replica has made every ordered cut.
-    has_spent_orders: bool,
+    pub has_spent_orders: bool,
 }
 
-fn conclude(
+impl Lesson {
+    pub fn into_seat(
+        self,
+        open_transactions: Vec<OpenTransaction>,
+        members: Members,
+        tails: &Tails,
+        lag_max: Duration,
+        attention: Arc<Notify>,
+        now: Instant,
+    ) -> Seat {
+        let Self { leader_epoch, high_watermark, outline, .. } = self;
+        let Mark { origin, orders, .. } = self.mark;
+        let tenure = Tenure::new(members, outline.end, high_watermark, now);
+        let adoption =
+            Adoption { outline, high_watermark, leader_epoch, origin, open_transactions };
+        Seat {
+            leader_epoch,
+            log: tails.adopt(self.place.0, adoption),
+            orders,
+            is_provisional: self.is_provisional,
+            tenure: tenure.into(),
+            lag_max,
+            has_ended: false.into(),
+            attention,
+        }
+    }
+}
+
+pub fn conclude(
     image: &Image,
     partition: &Partition,
     mark: Mark,
@@ -171,23 +200,16 @@ impl Joined {
         errors
     }
 
-    fn make_seat(&self, image: &Image, lesson: Lesson, open: Vec<OpenTransaction>) -> Arc<Seat> {
-        let Lesson { place, leader_epoch, high_watermark, outline, .. } = lesson;
-        let (topic, partition) = image.at(place).expect("the lesson is from this image");
-        let members = self.members(image, topic, partition);
-        let tenure = Tenure::new(members, outline.end, high_watermark, Instant::now());
-        let origin = lesson.mark.origin;
-        let adoption =
-            Adoption { outline, high_watermark, leader_epoch, origin, open_transactions: open };
-        Arc::new(Seat {
-            leader_epoch,
-            log: self.tails.adopt(place.0, adoption),
-            orders: self.mark(place).orders,
-            is_provisional: lesson.is_provisional,
-            tenure: tenure.into(),
-            lag_max: self.config.lag_time_max,
-            has_ended: false.into(),
-            attention: Arc::clone(&self.attention),
-        })
+    fn make_seat(
+        &self,
+        image: &Image,
+        mut lesson: Lesson,
+        open: Vec<OpenTransaction>,
+    ) -> Arc<Seat> {
+        let (topic, partition) = image.at(lesson.place).expect("the lesson is from this image");
+        let members = Members::of(image, topic, partition, self.defaults.min_isr);
+        lesson.mark.orders = self.mark(lesson.place).orders;
+        let (lag_max, attention) = (self.config.lag_time_max, Arc::clone(&self.attention));
+        lesson.into_seat(open, members, &self.tails, lag_max, attention, Instant::now()).into()
     }
 }

@@ -20,6 +20,8 @@ mod replicas;
 mod seat;
 mod status;
 mod steward;
+#[cfg(test)]
+pub mod stock_log;
 mod store;
 mod tenure;
 
@@ -50,6 +52,19 @@ use crate::id::TopicPartition;
 use crate::log::{Log, LogError, Loss, Outline, Tails};
 use crate::protocol::admin::{AdminCall, Refusal};
 use crate::state::{Change, CutOrder};
+
+/// The decisions that the simulation drives.
+#[cfg(test)]
+pub mod decisions {
+    pub use super::cuts::CutStep;
+    pub use super::image::{MIN_ISR, directory_of};
+    pub use super::learning::conclude;
+    pub use super::placer::owner;
+    pub use super::plan::{Plan, Situation, plan};
+    pub use super::replicas::Walk;
+    pub use super::store::Mark;
+    pub use super::tenure::Members;
+}
 
 /// How long a cutover's step waits for the followers before it is put off.
 const REPLICA_WAIT: Duration = Duration::from_secs(1);

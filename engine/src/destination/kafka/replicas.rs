@@ -50,16 +50,24 @@ pub struct Replicas<'a> {
 }
 
 /// The leader epochs of a replica, found from the last one down.
-struct Walk {
+pub struct Walk {
     replica: Replica,
-    asking: i32,
+    pub asking: i32,
     /// Each epoch with its end offset.
     ends: Vec<(i32, i64)>,
 }
 
 impl Walk {
+    /// Of a replica with these offsets. One that ends at 0 has nothing to be asked.
+    pub fn new(start: i64, end: i64, leader_epoch: i32) -> Self {
+        // Until it says otherwise, all that it has may be committed.
+        let replica =
+            Replica { outline: Outline { start, end, ..Outline::default() }, high_watermark: end };
+        Self { replica, asking: leader_epoch, ends: Vec::new() }
+    }
+
     /// Takes the answer about `asking`, and says whether there is more to ask.
-    fn handle(&mut self, answer: &PartitionData) -> Result<bool, String> {
+    pub fn handle(&mut self, answer: &PartitionData) -> Result<bool, String> {
         // It has no epoch that high.
         if answer.error_code == ResponseError::OffsetOutOfRange.code() {
             self.asking -= 1;
@@ -77,7 +85,7 @@ impl Walk {
         Ok(self.asking >= 0 && (end > self.replica.outline.start || self.ends.len() == 1))
     }
 
-    fn finish(mut self) -> Replica {
+    pub fn finish(mut self) -> Replica {
         let outline = &mut self.replica.outline;
         let mut start = outline.start;
         for (epoch, end) in self.ends.into_iter().rev() {
@@ -218,19 +226,10 @@ impl Replicas<'_> {
         let starts = self.offsets(places, EARLIEST).await?;
         let mut walks = HashMap::new();
         for (place, end) in self.offsets(places, LATEST).await? {
-            let replica = starts[&place].clone().and_then(|start| {
-                let outline = Outline { start, end: end?, ..Outline::default() };
-                // Until it says otherwise, all that it has may be committed.
-                Ok(Replica { high_watermark: outline.end, outline })
-            });
-            match replica {
-                Ok(replica) if replica.outline.end > 0 => {
-                    walks.insert(
-                        place,
-                        Walk { replica, asking: self.leader_epoch(place), ends: Vec::new() },
-                    );
-                }
-                settled => _ = found.insert(place, settled),
+            let start = starts[&place].clone();
+            match start.and_then(|start| Ok(Walk::new(start, end?, self.leader_epoch(place)))) {
+                Ok(walk) if walk.replica.outline.end > 0 => _ = walks.insert(place, walk),
+                settled => _ = found.insert(place, settled.map(Walk::finish)),
             }
         }
         while !walks.is_empty() {

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::guard::{self, Order, Position, Replica, Verdict};
 use super::image::Place;
-use super::tenure::{Standing, Tenure};
+use super::tenure::{Members, Standing, Tenure};
 use crate::log::Log;
 
 pub type Seats = HashMap<Place, Arc<Seat>>;
@@ -21,7 +21,7 @@ pub struct Seat {
     pub(super) orders: Vec<Order>,
     /// Whether members of the ISR have yet to make an ordered cut, or to get what only another has.
     /// Nothing is appended until they have.
-    pub(super) is_provisional: bool,
+    pub is_provisional: bool,
     pub(super) tenure: Mutex<Tenure>,
     pub(super) lag_max: Duration,
     /// Also set when the replicas turn out to differ from what was learned.
@@ -31,7 +31,7 @@ pub struct Seat {
 }
 
 impl Seat {
-    pub(super) fn tenure(&self) -> MutexGuard<'_, Tenure> {
+    pub fn tenure(&self) -> MutexGuard<'_, Tenure> {
         self.tenure.lock().expect("no thread panics under this lock")
     }
 
@@ -70,6 +70,19 @@ impl Seat {
         Some(verdict)
     }
 
+    /// Takes what the controller says now, and returns whether the seat goes on. It ends with its leader
+    /// epoch, even if the node still leads: another may have led in between.
+    pub fn review(&self, leader_epoch: i32, members: Members, now: Instant) -> bool {
+        if leader_epoch != self.leader_epoch || !self.is_valid() {
+            return false;
+        }
+        let mut tenure = self.tenure();
+        tenure.handle_members(members, now);
+        self.log.note_replicated(tenure.high_watermark());
+        // A cut opens transactions again, so the log is learned anew.
+        !(self.is_provisional && tenure.check_all_have(self.log.bounds().end).is_ok())
+    }
+
     /// Whether the log that was learned can still be gone on from.
     pub fn is_valid(&self) -> bool {
         !self.has_ended.load(Ordering::Relaxed)
@@ -103,7 +116,7 @@ impl Seat {
     }
 
     /// Fails, saying who is waited for, unless any replica that could be elected has the whole log.
-    pub(super) fn check_drained(&self) -> Result<(), String> {
+    pub fn check_drained(&self) -> Result<(), String> {
         self.tenure().check_all_have(self.log.bounds().end)
     }
 }

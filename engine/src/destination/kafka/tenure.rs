@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::image::{Image, TopicImage};
+use crate::protocol::metadata_log::Partition;
 use crate::state::commands::some_of;
 
 /// The stock replicas, as the controller last described them.
@@ -17,6 +19,21 @@ pub struct Members {
     pub partition_epoch: i32,
     /// After an unclean election, the ISR can grow only once the leader has said that it is ready.
     pub recovering: bool,
+}
+
+impl Members {
+    /// `min_isr` is the brokers' default.
+    pub fn of(image: &Image, topic: &TopicImage, partition: &Partition, min_isr: usize) -> Self {
+        let replicas = image.stock(&partition.replicas);
+        Self {
+            isr: image.stock(&partition.isr),
+            live: replicas.iter().copied().filter(|&id| image.is_live(id)).collect(),
+            replicas,
+            min_isr: image.min_isr(topic, min_isr),
+            partition_epoch: partition.partition_epoch,
+            recovering: partition.leader_recovery_state != 0,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

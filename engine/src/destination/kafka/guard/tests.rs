@@ -3,50 +3,9 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::destination::kafka::stock_log::{Record, StockLog};
 
 const REPLICAS: usize = 3;
-
-/// A record's epoch, and a number that no other record has.
-type Record = (i32, usize);
-
-#[derive(Clone, Debug, Default)]
-struct Model {
-    records: Vec<Record>,
-    start: usize,
-    high_watermark: usize,
-    /// The epoch in which it has led without writing.
-    empty_epoch: Option<i32>,
-}
-
-impl Model {
-    fn outline(&self) -> Outline {
-        let mut outline = Outline {
-            start: self.start as i64,
-            end: self.records.len() as i64,
-            ..Outline::default()
-        };
-        let visible = (0..).zip(&self.records).skip(self.start);
-        visible.for_each(|(offset, &(epoch, _))| outline.epochs.assign(epoch, offset));
-        self.empty_epoch.inspect(|&epoch| outline.epochs.assign(epoch, outline.end));
-        outline
-    }
-
-    fn replica(&self) -> Replica {
-        Replica { outline: self.outline(), high_watermark: self.high_watermark as i64 }
-    }
-
-    fn cut(&mut self, end: usize) {
-        self.records.truncate(end);
-        (self.start, self.empty_epoch) = (self.start.min(end), None);
-        self.high_watermark = self.high_watermark.min(end);
-    }
-
-    fn common_end(&self, other: &Self) -> usize {
-        let hidden = self.start.max(other.start).min(self.records.len()).min(other.records.len());
-        let pairs = self.records.iter().zip(&other.records).skip(hidden);
-        hidden + pairs.take_while(|(one, other)| one == other).count()
-    }
-}
 
 #[derive(Clone, Debug)]
 enum Event {
@@ -81,12 +40,12 @@ fn event(errs: bool) -> impl Strategy<Value = Event> {
 
 #[derive(Default)]
 struct World {
-    replicas: [Model; REPLICAS],
+    replicas: [StockLog; REPLICAS],
     out_of_sync: [bool; REPLICAS],
     epoch: i32,
     written: usize,
     /// The node's log while it leads, and how far each follower is known to have it.
-    node: Option<(Model, [usize; REPLICAS])>,
+    node: Option<(StockLog, [usize; REPLICAS])>,
     stock_leader: usize,
     orders: Vec<Order>,
     /// The records that an order has given up.
@@ -111,7 +70,7 @@ impl World {
     }
 
     fn learn(&mut self) {
-        let surveys: Vec<_> = (0..).zip(self.replicas.iter().map(Model::replica)).collect();
+        let surveys: Vec<_> = (0..).zip(self.replicas.iter().map(StockLog::replica)).collect();
         let isr: Vec<_> = self.in_sync().iter().map(|&id| id as i32).collect();
         self.lead_from(reference(&surveys, &isr, &self.orders).map(|(id, _)| id as usize));
     }
@@ -149,13 +108,7 @@ impl World {
             Event::Fetch(id, count) if self.node.is_some() => self.fetch_from_node(id, count),
             Event::Fetch(id, count) if id != self.stock_leader => {
                 let leader = self.replicas[self.stock_leader].clone();
-                let follower = &mut self.replicas[id];
-                follower.cut(follower.common_end(&leader));
-                follower.records = leader.records[..(follower.records.len() + count)
-                    .max(leader.start)
-                    .min(leader.records.len())]
-                    .to_vec();
-                follower.start = follower.start.max(leader.start);
+                self.replicas[id].follow(&leader, count);
                 let committed =
                     in_sync.iter().map(|&id| self.replicas[id].common_end(&leader)).min().unwrap();
                 for id in [id, self.stock_leader] {
@@ -169,7 +122,7 @@ impl World {
             {
                 self.out_of_sync[id] = true;
                 if matches!(event, Event::LoseDisk(_)) {
-                    self.replicas[id] = Model::default();
+                    self.replicas[id] = StockLog::default();
                 }
             }
             Event::DeleteRecords(percent) => self
@@ -197,11 +150,7 @@ impl World {
         let in_sync = self.in_sync();
         let ((log, ends), follower) = (self.node.as_mut().unwrap(), &mut self.replicas[id]);
         let (before, theirs, ours) = (follower.clone(), follower.replica(), log.outline());
-        let position = Position {
-            start: theirs.outline.start,
-            offset: theirs.outline.end,
-            last_epoch: theirs.outline.epochs.latest(),
-        };
+        let position = follower.position();
         let verdict = match judge(&ours, &self.orders, position, None) {
             Verdict::Survey => judge(&ours, &self.orders, position, Some(&theirs)),
             verdict => verdict,
@@ -214,23 +163,13 @@ impl World {
                 let committed = in_sync.iter().map(|&id| ends[id]).min().unwrap();
                 log.high_watermark = log.high_watermark.max(committed).max(log.start);
                 self.out_of_sync[id] &= offset < log.records.len();
-                follower.records.extend(log.records.iter().skip(offset).take(count));
-                follower.empty_epoch =
-                    follower.empty_epoch.filter(|_| follower.records.len() == offset);
-                follower.high_watermark = log.high_watermark.min(follower.records.len());
-                let start =
-                    log_start(ours.start, log.high_watermark as i64, offset as i64) as usize;
-                assert!(start <= follower.high_watermark);
-                follower.start = follower.start.max(start);
+                let start = log_start(ours.start, log.high_watermark as i64, offset as i64);
+                let records = &log.records[offset..log.records.len().min(offset + count)];
+                follower.take(records, log.high_watermark, start as usize);
             }
             Verdict::Restart => {
                 let start = restart_range(&ours, Some(position.offset)).unwrap().0 as usize;
-                *follower = Model {
-                    records: log.records[..start].to_vec(),
-                    start,
-                    high_watermark: start,
-                    empty_epoch: None,
-                };
+                *follower = StockLog::starting_at(start);
             }
             Verdict::Cut { end, .. } => follower.cut(end as usize),
             Verdict::Hold { .. } => self.holds += 1,
@@ -240,15 +179,18 @@ impl World {
             }
             Verdict::Survey => panic!("it has been surveyed"),
         }
-        for offset in before.start.max(log.start)..before.high_watermark {
-            let record = &before.records[offset];
-            let is_kept = offset >= follower.start && follower.records.get(offset) == Some(record);
-            assert!(
-                is_kept || self.void.contains(record),
-                "{verdict:?} cuts the committed offset {offset}"
-            );
+        for (offset, record) in follower.losses(&before, log.start) {
+            assert!(self.void.contains(&record), "{verdict:?} cuts the committed offset {offset}");
         }
     }
+}
+
+#[test]
+fn an_empty_log_that_starts_above_an_ordered_cut_is_cut_too() {
+    let ours = StockLog { records: vec![(5, 0); 10], ..StockLog::default() }.outline();
+    let (theirs, orders) = (StockLog::starting_at(7), [Order { end: 0, epoch: 5 }]);
+    let verdict = judge(&ours, &orders, theirs.position(), Some(&theirs.replica()));
+    assert_eq!(verdict, Verdict::Cut { epoch: 0, end: 0 });
 }
 
 fn history(errs: bool) -> impl Strategy<Value = Vec<Event>> {
