@@ -115,14 +115,10 @@ impl Rewrite {
             return Ok(None);
         }
         let has_aborted = self.segment.aborted.stored_count > 0;
-        contents.sealed.splice(
-            replaced,
-            [SealedSegment {
-                base_offset: self.offsets.start,
-                size: self.segment.size,
-                has_aborted,
-            }],
-        );
+        let merged =
+            SealedSegment { base_offset: self.offsets.start, size: self.segment.size, has_aborted };
+        let joined: Vec<_> =
+            contents.sealed.splice(replaced, [merged]).skip(1).map(|old| old.base_offset).collect();
         contents.summary.cleaned.swapping = Some(self.offsets.clone());
         progress(&mut contents.summary.cleaned);
         contents.next_generation();
@@ -133,7 +129,8 @@ impl Rewrite {
         self.is_needed = true;
         crash::point();
         let swapped = log.sync(Thoroughness::Routine).inspect(|()| crash::point());
-        if let Err(error) = swapped.and_then(|()| finish_swap(&log.directory, Some(&self.offsets)))
+        if let Err(error) =
+            swapped.and_then(|()| swap_files(&log.directory, self.offsets.start, joined))
         {
             // The files are not what the contents say, and only recovery can tell which they should be.
             log.note_failure(&LogError::write_lost(
@@ -163,20 +160,25 @@ pub(in crate::log) fn finish_swap(
     directory: &Path,
     offsets: Option<&Range<i64>>,
 ) -> Result<(), LogError> {
+    let Some(offsets) = offsets else {
+        return files::remove_directory(&directory.join(WORK_DIRECTORY));
+    };
+    let listed = files::list_segments(directory)?;
+    let joined = listed.into_keys().filter(|&base| base > offsets.start && base < offsets.end);
+    swap_files(directory, offsets.start, joined.collect())
+}
+
+/// Moves the new segment at `base` into place, and removes those that have been `joined` to it.
+fn swap_files(directory: &Path, base: i64, joined: Vec<i64>) -> Result<(), LogError> {
     let work = directory.join(WORK_DIRECTORY);
-    if let Some(offsets) = offsets {
-        for extension in
-            [OffsetEntry::EXTENSION, TimeEntry::EXTENSION, Aborted::EXTENSION, files::LOG]
-        {
-            let [from, to] = [&*work, directory]
-                .map(|directory| files::segment_file(directory, offsets.start, extension));
-            files::ignore_missing(fs::rename(from, &to)).context("replace", &to)?;
-            crash::point();
-        }
-        for (&joined, _) in files::list_segments(directory)?.range(offsets.start + 1..offsets.end) {
-            index::remove_segment(directory, joined)?;
-        }
-        disk::sync(directory).context("sync", directory)?;
+    for extension in [OffsetEntry::EXTENSION, TimeEntry::EXTENSION, Aborted::EXTENSION, files::LOG]
+    {
+        let [from, to] =
+            [&*work, directory].map(|directory| files::segment_file(directory, base, extension));
+        files::ignore_missing(fs::rename(from, &to)).context("replace", &to)?;
+        crash::point();
     }
+    joined.into_iter().try_for_each(|base| index::remove_segment(directory, base))?;
+    disk::sync(directory).context("sync", directory)?;
     files::remove_directory(&work)
 }
