@@ -126,6 +126,7 @@ impl Applicant {
             wishes: Default::default(),
             seats: Default::default(),
             unseated: Default::default(),
+            legacies: Default::default(),
             troubles: Default::default(),
             mark_error: Default::default(),
             cluster_acls: Default::default(),

@@ -52,8 +52,9 @@ impl Joined {
         let gone = before
             .iter()
             .filter(|(place, seat)| seats.get(place).is_none_or(|kept| !Arc::ptr_eq(kept, seat)));
-        for (_, seat) in gone {
+        for (&place, seat) in gone {
             seat.has_ended.store(true, Ordering::Relaxed);
+            self.legacies.borrow_mut().extend(seat.tenure().legacy().map(|left| (place, left)));
         }
         self.seats.send_replace(seats.into());
         self.note_change();
@@ -96,6 +97,8 @@ impl Joined {
         if !ended.is_empty() {
             self.change_seats(|seats| seats.retain(|place, _| !ended.contains(place)));
         }
+        let leads = |place| image.at(place).is_some_and(|(_, it)| self.leads(image, it));
+        self.legacies.borrow_mut().retain(|&place, _| leads(place));
     }
 
     fn find_unseated(&self, image: &Image) -> Vec<Place> {

@@ -210,6 +210,9 @@ impl Joined {
         let members = Members::of(image, topic, partition, self.defaults.min_isr);
         lesson.mark.orders = self.mark(lesson.place).orders;
         let (lag_max, attention) = (self.config.lag_time_max, Arc::clone(&self.attention));
-        lesson.into_seat(open, members, &self.tails, lag_max, attention, Instant::now()).into()
+        let legacy = self.legacies.borrow_mut().remove(&lesson.place);
+        let seat = lesson.into_seat(open, members, &self.tails, lag_max, attention, Instant::now());
+        legacy.into_iter().for_each(|legacy| seat.tenure().inherit(legacy));
+        seat.into()
     }
 }

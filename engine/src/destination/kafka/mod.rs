@@ -63,7 +63,7 @@ pub mod decisions {
     pub use super::plan::{Plan, Situation, plan};
     pub use super::replicas::Walk;
     pub use super::store::Mark;
-    pub use super::tenure::Members;
+    pub use super::tenure::{Legacy, Members};
 }
 
 /// How long a cutover's step waits for the followers before it is put off.
@@ -123,6 +123,8 @@ pub struct Joined {
     seats: watch::Sender<Arc<Seats>>,
     /// The partitions that the node leads and does not serve yet, and why. A task is at work on each.
     unseated: RefCell<HashMap<Place, String>>,
+    /// What ended seats have left for the next.
+    legacies: RefCell<HashMap<Place, tenure::Legacy>>,
     troubles: RefCell<steward::Troubles>,
     mark_error: RefCell<Option<String>>,
     cluster_acls: watch::Sender<Arc<Acls>>,

@@ -60,6 +60,12 @@ pub enum Standing {
     Unknown,
 }
 
+/// A proposal that the controller may still take, after the tenure that has made it has ended.
+pub struct Legacy {
+    partition_epoch: i32,
+    members: Vec<(i32, i64)>,
+}
+
 #[derive(Debug)]
 pub struct Tenure {
     members: Members,
@@ -218,9 +224,24 @@ impl Tenure {
     /// lost is made again.
     pub fn propose(&mut self, lag_max: Duration, now: Instant) -> Option<Vec<(i32, i64)>> {
         self.proposed = self.proposed.take().or_else(|| self.wanted_isr(lag_max, now));
+        self.legacy().map(|legacy| legacy.members)
+    }
+
+    pub fn legacy(&self) -> Option<Legacy> {
         let with_epoch =
             |&id: &i32| (id, self.followers.get(&id).map_or(-1, |follower| follower.broker_epoch));
-        Some(self.proposed.as_ref()?.iter().map(with_epoch).collect())
+        let members = self.proposed.as_ref()?.iter().map(with_epoch).collect();
+        Some(Legacy { partition_epoch: self.members.partition_epoch, members })
+    }
+
+    /// Takes over a proposal, before any fetch. Its members may become electable at any time.
+    pub fn inherit(&mut self, Legacy { partition_epoch, members }: Legacy) {
+        if partition_epoch == self.members.partition_epoch {
+            self.proposed = Some(members.iter().map(|&(id, _)| id).collect());
+            for (id, epoch) in members {
+                self.followers.entry(id).and_modify(|follower| follower.broker_epoch = epoch);
+            }
+        }
     }
 
     /// The controller has refused the proposal, since a member is not what it was.
@@ -356,6 +377,16 @@ mod tests {
         assert!(!rig.0.has_caught_up());
         rig.fetch(0, 2, 10, 10);
         assert!(rig.0.has_caught_up());
+    }
+
+    #[test]
+    fn a_member_that_was_proposed_before_the_log_was_learned_again_still_counts() {
+        let (mut earlier, mut later) = (Rig::new(&[1], 1), Rig::new(&[1], 1));
+        earlier.fetch(0, 2, 10, 10);
+        assert_eq!(earlier.propose(0), Some(vec![1, 2]));
+        later.0.inherit(earlier.0.legacy().unwrap());
+        assert_eq!(later.0.propose(LAG_MAX, later.1), Some(vec![(1, -1), (2, 7)]));
+        assert_eq!([later.fetch(0, 1, 20, 20), later.fetch(0, 2, 12, 20)], [5, 12]);
     }
 
     #[test]

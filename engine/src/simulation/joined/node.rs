@@ -8,7 +8,7 @@ use super::World;
 use super::cluster::{Cluster, PLACE};
 use crate::batch::{self, Header, fixtures};
 use crate::destination::kafka::decisions::{
-    CutStep, Members, Situation, Walk, conclude, owner, plan,
+    CutStep, Legacy, Members, Situation, Walk, conclude, owner, plan,
 };
 use crate::destination::kafka::guard::{self, Replica, Verdict as Judgement};
 use crate::destination::kafka::stock_log::{Record, StockLog};
@@ -34,6 +34,7 @@ pub struct Node {
     /// The metadata, as far as it has read it.
     image: Image,
     pub seat: Option<Seat>,
+    legacy: Option<Legacy>,
     proposal: Option<Proposal>,
     /// The cut that it has ordered, with the leader epoch.
     stored: Option<(CutOrder, i32)>,
@@ -61,7 +62,8 @@ impl World {
     pub(super) fn observe(&mut self, id: i32) {
         let (image, epoch) = (self.cluster.image.clone(), self.cluster.partition().leader_epoch);
         let node = self.node(id);
-        node.seat.take_if(|seat| !seat.review(epoch, members(&image), Instant::now()));
+        let ended = node.seat.take_if(|seat| !seat.review(epoch, members(&image), Instant::now()));
+        ended.inspect(|seat| node.legacy = seat.tenure().legacy());
         node.image = image;
     }
 
@@ -91,6 +93,7 @@ impl World {
         let seat = lesson.into_seat(Vec::new(), members, &tails, LAG_MAX, Default::default(), now);
         note!("node {id} learns {:?}, provisional: {}", seat.log.outline(), seat.is_provisional);
         count("joined: logs learned");
+        node.legacy.take().into_iter().for_each(|legacy| seat.tenure().inherit(legacy));
         node.seat = Some(seat);
     }
 
@@ -224,6 +227,7 @@ impl World {
 
     fn order_cut(&mut self, id: i32, order: CutOrder) {
         let seat = self.node(id).seat.take().unwrap();
+        self.node(id).legacy = seat.tenure().legacy();
         self.node(id).stored = Some((order, seat.leader_epoch));
         self.mark.leader_epoch = seat.leader_epoch;
         self.mark.order_cut(&seat.log.outline(), order);
