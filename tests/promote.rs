@@ -40,6 +40,11 @@ fn nothing_is_lost_under_a_writer_that_stops() {
     });
     assert_eq!(ends[0] + ends[1], written as i64);
     assert_eq!(write_once(&node, "promoted", "local"), Ok(ends[0]));
+
+    // A repeat has seen nothing of the source, so it cannot vouch for an earlier failover.
+    let doubts = [report, node.change("promote --mirror default --all")]
+        .map(|report| report.notes.iter().any(|note| note.contains("promoted had begun before")));
+    assert_eq!(doubts, [false, true]);
 }
 
 fn assert_promotion_times_out(node: &Node, topic: &str, quiet_period: &str) {

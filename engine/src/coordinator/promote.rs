@@ -10,7 +10,7 @@ use crate::fetcher::Status;
 use crate::id::TopicPartition;
 use crate::protocol::admin::{Outcome, Promotion, Refusal, RemoveTopicsFromMirror};
 use crate::state::PartitionState;
-use crate::state::commands::refuse;
+use crate::state::commands::{refuse, some_of};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const TIMEOUT_MAX: Duration = Duration::from_secs(24 * 3600);
@@ -112,7 +112,7 @@ pub(super) async fn promote<D: Destination>(
                 Err(error) => Some(source::unreachable(error)),
             };
         }
-        let Some(obstacle) = obstacle else { return coordinator.fail_over(call).await };
+        let Some(obstacle) = obstacle else { return coordinator.finish_promotion(call).await };
         drop(coordinator);
         if tokio::time::timeout(POLL_INTERVAL, &mut give_up).await.is_ok() {
             refuse!("timed out after {timeout:.0?}, and nothing has changed: {obstacle}");
@@ -121,6 +121,23 @@ pub(super) async fn promote<D: Destination>(
 }
 
 impl<D: Destination> Coordinator<D> {
+    async fn finish_promotion(
+        &mut self,
+        call: &RemoveTopicsFromMirror,
+    ) -> Result<Outcome, Refusal> {
+        let mut earlier = self.state.select(&call.mirror, call.topics.as_ref())?;
+        earlier.retain(|topic| self.state.topics[topic].mirror.removed);
+        let mut outcome = self.fail_over(call).await?;
+        outcome.notes.extend((!earlier.is_empty()).then(|| {
+            format!(
+                "the failover of {} had begun before; unless that was by `promote`, the source may \
+                 have had more",
+                some_of(earlier.iter())
+            )
+        }));
+        Ok(outcome)
+    }
+
     /// Why the commits that the source had at `time` are not all here, if they are not. They are asked for.
     fn offsets_obstacle(&self, mirror: &str, time: Instant) -> Option<String> {
         let groups = &self.sources.get(mirror)?.groups;

@@ -9,7 +9,7 @@ use crate::simulation::batches::Kind;
 use crate::simulation::joined::cluster::{BROKERS, Cluster};
 use crate::simulation::kafka::{Kafka, Place};
 use crate::simulation::standalone::command::{Command, OF_KAFKA, Verb};
-use crate::state::PartitionState::{self, Stopped};
+use crate::state::PartitionState::{self, Stopped, Stopping};
 
 const PROMISE: &str = "promise 3, failover";
 
@@ -23,6 +23,8 @@ pub struct Checker {
     /// The partitions that have been failed over and not added again, with their last mirrored offsets.
     stopped: BTreeMap<(usize, Place), Option<i64>>,
     seen: BTreeSet<(usize, &'static str)>,
+    /// The partitions whose end a `failover` may have settled. A `promote` then only finishes that.
+    forced: BTreeSet<(usize, Place)>,
     /// The topics that may have been cut before. They have forgotten where their last batches began.
     cut: BTreeSet<(usize, &'static str)>,
 }
@@ -36,6 +38,12 @@ impl Checker {
                     self.stopped.retain(|&(node, place), _| (node, place.0) != target);
                     self.mirrors.retain(|&(node, place), _| (node, place.0) != target);
                 }
+            }
+            Event::Ordered(command) if command.verb == Verb::Failover => {
+                let is_target = |&(node, place): &(usize, Place)| {
+                    command.targets().any(|target| target == (node, place.0))
+                };
+                self.forced.extend(self.mirrors.keys().copied().filter(is_target));
             }
             Event::Answered { command, sent_at, answer: Some(answer), can_save } => {
                 if command.verb == Verb::Failover {
@@ -77,7 +85,8 @@ impl Checker {
                 continue;
             };
             let (offset, past) = (row.last_mirrored_offset, &kafka.partition(place).past);
-            let is_news = !self.stopped.contains_key(&(node, place));
+            let is_news =
+                !self.stopped.contains_key(&(node, place)) && !self.forced.contains(&(node, place));
             if let Some(at) = promoted_at.filter(|_| is_news && command.mirror == OF_KAFKA) {
                 let end = past.least_end_since(at);
                 let is_whole = offset.unwrap_or(0) >= end || past.has_forked;
@@ -91,6 +100,9 @@ impl Checker {
         let (key, offset) = ((seen.node, seen.place), seen.row.last_mirrored_offset);
         self.mirrors.insert(key, seen.mirror());
         self.seen.insert(seen.target());
+        if seen.row.state != Stopping {
+            self.forced.remove(&key);
+        }
         if let Some(&before) = self.stopped.get(&key) {
             ensure!(
                 (seen.row.state, offset) == (Stopped, before),

@@ -64,6 +64,10 @@ impl Checker {
         let present: BTreeSet<_> = log.records().map(|record| record.serial).collect();
         let gone = readable.extract_if(.., |serial, _| !present.contains(serial));
         let gone: Vec<_> = gone.filter(|(_, one)| !is_superseded(one, seen.place, kafka)).collect();
+        // A cut that takes a marker opens its transaction again, and the source may abort it this time.
+        if self.truncating.contains(&key) {
+            readable.clear();
+        }
         readable.extend(log.committed.iter().map(|record| (record.serial, *record)));
 
         let (name, mut stored) = (format!("{}-{}", seen.place.0, seen.place.1), BTreeSet::new());
