@@ -272,7 +272,9 @@ fn dump_log_survives_random_damage() {
 #[test]
 fn a_failover_lists_what_is_left_and_exits_with_status_one() {
     let (mut node, log) = three_batches("left-behind");
-    fs::remove_file(log).unwrap();
+    for slot in [0, 1] {
+        fs::write(log.with_file_name(format!("kmirror-checkpoint.{slot}")), "damaged").unwrap();
+    }
     node.start();
     let outcome = node.command(&["failover", "--mirror", "default", "--all"]);
     outcome.assert_failure(1, "1 of 1 partition not done");

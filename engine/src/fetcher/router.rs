@@ -161,7 +161,12 @@ impl Router {
 
     pub(super) fn status(self: &Rc<Self>, now: Instant) -> Vec<(TopicPartition, Status)> {
         self.tick(now);
-        let status = |slot: &Slot| slot.progress.borrow().status(&self.source.config, now);
+        let status = |slot: &Slot| {
+            let mut status = slot.progress.borrow().status(&self.source.config, now);
+            // A recovery point tells the operator that group offsets wait for this partition.
+            status.complete_at.take_if(|_| !slot.assignment.log.stays_complete());
+            status
+        };
         self.slots
             .borrow()
             .iter()

@@ -32,8 +32,14 @@ impl Log {
     /// only once in each `step_ms`, so after a restart the time can be that much too early.
     pub fn note_complete(&self, at_ms: i64, until: i64, step_ms: i64) {
         let mut contents = self.contents();
-        contents.revision +=
-            u64::from(!std::mem::replace(&mut contents.summary.was_complete, true));
+        if !std::mem::replace(&mut contents.summary.was_complete, true) {
+            contents.revision += 1;
+            contents.complete_revision = contents.revision;
+            match &contents.tail {
+                Some(tail) => tail.hurry(),
+                None => self.settings.space.hurry_sync(),
+            }
+        }
         // That the source was empty at some time says nothing about a first copy that began later.
         let has_records = until > contents.summary.start_offset;
         let Some(complete) = contents
@@ -52,6 +58,16 @@ impl Log {
     /// Whether the first copy is over.
     pub fn was_complete(&self) -> bool {
         self.contents().summary.was_complete
+    }
+
+    /// Whether a restart would still know that the first copy is over. If not, it would let group
+    /// offsets run ahead of this partition.
+    pub fn stays_complete(&self) -> bool {
+        let contents = self.contents();
+        match &contents.tail {
+            Some(tail) => tail.is_recorded_complete(),
+            None => contents.synced_revision >= contents.complete_revision,
+        }
     }
 
     /// The risk for a source whose tombstones last for `life_ms`.

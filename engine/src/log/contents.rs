@@ -251,6 +251,8 @@ pub(super) struct Contents {
     pub(super) flushed_revision: u64,
     /// Nothing is appended until this revision is synced, since recovery would misread it.
     pub(super) required_revision: u64,
+    /// The one in which the first copy has ended, if that was since the log was opened.
+    pub(super) complete_revision: u64,
     pub(super) sync_error: Option<LogError>,
     /// Held by the cleaner or a repair, which write their segments in the same directory.
     pub(super) rewriting: Arc<tokio::sync::Mutex<()>>,

@@ -180,7 +180,7 @@ impl DataDirectory {
         }
     }
 
-    /// Waits until so much has been written that a sync should not wait for its time.
+    /// Waits until a sync should not wait for its time.
     pub async fn sync_due(&self) {
         self.settings.space.sync_due().await;
     }

@@ -30,12 +30,16 @@ impl Space {
         self.sync_due.notified().await;
     }
 
+    pub(super) fn hurry_sync(&self) {
+        self.sync_due.notify_one();
+    }
+
     /// Fails if `len` more bytes in the file at `path` would use the headroom.
     pub(super) fn claim(&self, len: usize, path: &Path) -> Result<(), LogError> {
         let len = len as u64;
         if self.written.fetch_add(len, Ordering::Relaxed) % SYNC_STEP_BYTES + len >= SYNC_STEP_BYTES
         {
-            self.sync_due.notify_one();
+            self.hurry_sync();
         }
         if self
             .allowance

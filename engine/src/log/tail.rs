@@ -70,6 +70,15 @@ pub(super) struct Tail {
 }
 
 impl Tail {
+    /// Has the origin stored now.
+    pub(super) fn hurry(&self) {
+        self.unrecorded.notify_one();
+    }
+
+    pub(super) fn is_recorded_complete(&self) -> bool {
+        self.recorded.was_complete
+    }
+
     fn origin(&self, summary: &Summary) -> Origin {
         let written = summary.epochs.latest().filter(|&epoch| epoch == summary.epoch_floor);
         Origin {

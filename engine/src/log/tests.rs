@@ -182,6 +182,19 @@ fn a_gap_that_the_indexes_cannot_express_starts_a_segment() {
 }
 
 #[test]
+fn the_end_of_a_first_copy_is_shown_only_once_it_would_survive_a_kill() {
+    for is_synced in [false, true] {
+        let mut rig = Rig::new(1 << 20);
+        rig.append(&[plain(0, 1)]);
+        rig.log.note_complete(0, 1, i64::MAX);
+        is_synced.then(|| rig.log.sync(Thoroughness::Routine).unwrap());
+        let is_shown = rig.log.stays_complete();
+        rig.restart();
+        assert_eq!([is_shown, rig.log.was_complete()], [is_synced; 2]);
+    }
+}
+
+#[test]
 fn a_source_epoch_below_the_stamp_survives_a_kill() {
     let mut rig = Rig::new(1 << 20);
     rig.append(&[Sample { epoch: 7, ..plain(0, 1) }, Sample { epoch: 2, ..plain(1, 1) }]);
