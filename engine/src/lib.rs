@@ -38,6 +38,7 @@ mod crash;
 mod fuzz;
 mod id;
 mod protocol;
+mod pulse;
 pub mod security;
 mod state;
 
@@ -45,6 +46,7 @@ pub use client::{AdminClient, AdminError, Cause, ClientError};
 pub use config::{Address, ClientSecurity, ConfigError, NodeConfig, Pattern, Properties};
 pub use node::{Node, NodeError};
 pub use protocol::admin;
+pub use pulse::Stall;
 pub use server::{UserError, Users};
 pub use state::{AbortedTransaction, LostRange, PartitionState, Seed, StartFrom};
 

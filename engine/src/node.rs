@@ -19,6 +19,7 @@ use crate::destination::{Destination, Standalone};
 use crate::fetcher::{self, Command, Report, Throttle};
 use crate::log::{DataDirectory, DirectoryError, LogError};
 use crate::protocol::admin::Refusal;
+use crate::pulse::{Pulses, Stall};
 use crate::server::{
     self, Accepted, Budget, Groups, ListenError, Listener, Offer, Service, Store, Users,
 };
@@ -54,6 +55,7 @@ enum Failure {
 /// A running node. Dropping it stops it, as [`Node::stop`] does.
 pub struct Node {
     address: SocketAddr,
+    pulses: Arc<Pulses>,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
     /// The coordinator's thread says here how starting went, and later how stopping did.
     outcomes: mpsc::Receiver<Result<(), Failure>>,
@@ -80,21 +82,44 @@ impl Node {
         let (stop, stopped) = oneshot::channel();
         let (outcome, outcomes) = mpsc::channel();
         let budget = Arc::new(Budget::new(config.client_limits));
+        let pulses = Pulses::new(config.stall_timeout);
+        let watched = Arc::clone(&pulses);
         let thread = spawn_shard("kmirror-coord".into(), None, Backend::Epoll, async move || {
+            let pulse = pulses.start();
             let started = outcome.clone();
             let started = Box::new(move || _ = started.send(Ok(())));
-            let parts =
-                Parts { config, backend, budget, pool, listeners, seed, started, stop: stopped };
+            let parts = Parts {
+                config,
+                backend,
+                budget,
+                pool,
+                pulses,
+                listeners,
+                seed,
+                started,
+                stop: stopped,
+            };
             let _ = outcome.send(parts.run(directory).await);
+            pulse.end();
         });
-        let node =
-            Self { address, running: Some((stop, thread.map_err(Failure::Threads)?)), outcomes };
+        let node = Self {
+            address,
+            pulses: watched,
+            running: Some((stop, thread.map_err(Failure::Threads)?)),
+            outcomes,
+        };
         node.outcomes.recv().unwrap_or(Err(Failure::Panicked)).map(|()| node)
     }
 
     /// The address of the node's first listener.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Fails if one of the node's threads is wedged or has died. It does not wait, and does not depend on
+    /// a source.
+    pub fn health(&self) -> Result<(), Stall> {
+        self.pulses.check(std::time::Instant::now())
     }
 
     /// Stops fetching and serving, syncs every log and unlocks the directory. It blocks until then.
@@ -144,6 +169,7 @@ struct Parts {
     backend: Backend,
     budget: Arc<Budget>,
     pool: Pool,
+    pulses: Arc<Pulses>,
     listeners: Vec<(Listener, TcpListener)>,
     seed: Option<Seed>,
     started: Box<dyn FnOnce()>,
@@ -221,7 +247,7 @@ impl Parts {
     ) -> Result<(), Failure> {
         let (mut shards, throttle) = (Vec::new(), Arc::default());
         let inputs = self.start_shards(&opened, &throttle, &mut shards);
-        let Self { config, backend, budget, pool, listeners, seed, started, stop } = self;
+        let Self { config, backend, budget, pool, listeners, seed, started, stop, .. } = self;
         let served = async {
             let inputs = inputs.map_err(Failure::Threads)?;
             let commands = shards.iter().map(|shard| shard.commands.clone()).collect();
@@ -280,13 +306,16 @@ impl Parts {
                 reports: report_sender.clone(),
             };
             let (service, offer) = (service.clone(), opened.offer.clone());
+            let pulses = Arc::clone(&self.pulses);
             let thread = spawn_shard(
                 format!("kmirror-{index}"),
                 cores.for_shard(index),
                 self.backend,
                 async move || {
                     tokio::task::spawn_local(server::serve(service, offer, connection_inbox));
+                    let pulse = pulses.start();
                     fetcher::run(shard, command_inbox).await;
+                    pulse.end();
                 },
             )?;
             shards.push(ShardHandle { commands, connections, thread });

@@ -38,6 +38,7 @@ pub struct NodeConfig {
     pub(crate) cleaner_backoff: Duration,
     pub(crate) dedupe_buffer_bytes: usize,
     pub(crate) initial_rebalance_delay: Duration,
+    pub(crate) stall_timeout: Duration,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -96,6 +97,7 @@ impl NodeConfig {
             initial_rebalance_delay: Duration::from_millis(
                 read.number("group.initial.rebalance.delay.ms", 0..=60_000)?.unwrap_or(3000),
             ),
+            stall_timeout: read.millis("mirror.stall.timeout.ms", 30_000)?,
             warnings: [warnings, read.warnings(is_known)].concat(),
             join,
             listeners,
