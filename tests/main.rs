@@ -10,6 +10,7 @@ mod crashes;
 mod damage;
 mod discovery;
 mod disk;
+mod embedding;
 mod excess;
 mod export;
 mod failback;

@@ -11,10 +11,11 @@ use std::sync::{Arc, mpsc};
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
-use kmirror_engine::security::{ClientAuth, Inputs, TlsSettings};
 use kmirror_harness::{
     Authority, Node, NodeBuilder, Outcome, Port, Scratch, assert_mirrored, now_ms, run, wait_for,
 };
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::checks::assert_read_only;
 use crate::fixtures::{BINARY, blank_node};
@@ -74,8 +75,14 @@ fn token(life_seconds: i64) -> String {
 /// An HTTPS endpoint that gives out short-lived tokens. It passes on each request.
 fn token_endpoint() -> (String, mpsc::Receiver<String>) {
     let identity = SECURED.ca.path("broker.pem");
-    let tls = TlsSettings::new(|key| (key == "ssl.keystore.location").then_some(&*identity));
-    let tls = Arc::new(tls.server(&mut Inputs::default(), ClientAuth::None).unwrap());
+    #[allow(deprecated, reason = "it is the provider that the engine is built with")]
+    let provider = rustls::crypto::ring::default_provider();
+    let chain = vec![CertificateDer::from_pem_file(&identity).unwrap()];
+    let tls = rustls::ServerConfig::builder_with_provider(provider.into());
+    let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let tls = Arc::new(
+        tls.with_single_cert(chain, PrivateKeyDer::from_pem_file(&identity).unwrap()).unwrap(),
+    );
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("https://{}/token", listener.local_addr().unwrap());
     let (sender, requests) = mpsc::channel();

@@ -1,23 +1,20 @@
 //! `kmirror check`: tries a mirror's settings against its source, and a node's against the cluster that it joins.
 
 use anyhow::ensure;
-use kmirror_engine::Properties;
 use kmirror_engine::check::{self, Step, Verdict};
+use kmirror_engine::{Properties, Wait};
 
 use crate::arguments::Check;
 use crate::output;
 
 pub fn check(arguments: &Check) -> anyhow::Result<()> {
-    let steps = crate::block_on(async {
-        let mut steps = Vec::new();
-        if let Some(path) = &arguments.mirror_config {
-            steps.extend(check::check(&Properties::load(path)?, arguments.topic.as_ref()).await?);
-        }
-        if let Some(path) = &arguments.config {
-            steps.extend(check::check_joining(&Properties::load(path)?).await?);
-        }
-        Ok(steps)
-    })?;
+    let mut steps = Vec::new();
+    if let Some(path) = &arguments.mirror_config {
+        steps.extend(check::check(&Properties::load(path)?, arguments.topic.as_ref()).wait()?);
+    }
+    if let Some(path) = &arguments.config {
+        steps.extend(check::check_joining(&Properties::load(path)?).wait()?);
+    }
     if arguments.json {
         output::json(&steps)?;
     } else {

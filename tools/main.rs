@@ -21,6 +21,7 @@ use arguments::{Arguments, Command};
 use clap::Parser;
 
 fn main() -> ExitCode {
+    kmirror_engine::explain_bus_errors();
     let outcome = match Arguments::parse().command {
         Command::Demo => demo::demo(),
         Command::Run(arguments) => run::run(arguments),

@@ -1,7 +1,7 @@
 //! The connection from a command to a node.
 
 use kmirror_engine::admin::AdminCall;
-use kmirror_engine::{AdminClient, ClientSecurity, Properties};
+use kmirror_engine::{AdminClient, ClientSecurity, Properties, Wait};
 
 use crate::arguments::Target;
 
@@ -13,5 +13,5 @@ pub async fn connect(target: &Target) -> anyhow::Result<AdminClient> {
 
 /// Connects, makes one call and waits for its answer.
 pub fn call<C: AdminCall>(target: &Target, call: &C) -> anyhow::Result<C::Response> {
-    crate::block_on(async { Ok(connect(target).await?.call(call).await?) })
+    Ok(connect(target).wait()?.call(call).wait()?)
 }

@@ -5,8 +5,7 @@ use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 
 use anyhow::{Context, bail};
-use kmirror_engine::security::Secret;
-use kmirror_engine::{NodeConfig, Users};
+use kmirror_engine::{NodeConfig, Secret, Users};
 
 use crate::arguments::{Home, User};
 use crate::{output, run};

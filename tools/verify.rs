@@ -4,10 +4,10 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use kmirror_engine::AdminClient;
 use kmirror_engine::admin::{
     FollowVerification, PartitionVerdict, Verdict, Verification, VerifyMirror,
 };
+use kmirror_engine::{AdminClient, Wait};
 
 use crate::arguments::Verify;
 use crate::output::{self, cell};
@@ -20,7 +20,7 @@ const MIB: f64 = (1 << 20) as f64;
 
 /// Makes `call` and follows it to its end. Returns the verdicts, and how many bytes the source has sent.
 pub async fn follow(
-    client: &mut AdminClient,
+    client: &AdminClient,
     call: &VerifyMirror,
     mut show: impl FnMut(&Verification),
 ) -> anyhow::Result<(Vec<PartitionVerdict>, u64)> {
@@ -37,9 +37,8 @@ pub async fn follow(
 pub fn verify(Verify { mirror, topic, throttle, target }: Verify) -> anyhow::Result<()> {
     let (call, mut progress) =
         (VerifyMirror { mirror, topics: topic, rate: throttle }, Progress::new());
-    let followed = crate::block_on(async {
-        follow(&mut remote::connect(&target).await?, &call, |now| progress.show(now)).await
-    });
+    let followed =
+        follow(&remote::connect(&target).wait()?, &call, |now| progress.show(now)).wait();
     progress.clear();
     let (rows, bytes) = followed?;
     let printed = match target.json {

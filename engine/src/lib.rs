@@ -1,6 +1,41 @@
-//! The kmirror engine: keeps an exact copy of Kafka topics, and serves it to Kafka's clients.
+//! The kmirror engine: keeps an exact copy of Kafka topics inside your program.
 //!
-//! Start a [`Node`] from a [`NodeConfig`], and talk to it with an [`AdminClient`].
+//! | To | Use |
+//! |---|---|
+//! | Start and stop a node | [`Node`], with a [`NodeConfig`] |
+//! | Manage mirrors, in this process or over the network | [`AdminClient`], with the calls in [`admin`] |
+//! | Follow the partitions' states | [`StateWatcher`] |
+//! | Read committed batches without a copy | [`Reader`] |
+//! | Give a node records, to test with it as a source | [`KafkaClient`] |
+//! | Do what the commands do that need no node | [`check`], [`dump`], [`export`], [`Users`] |
+//!
+//! Every future here needs no runtime. Async code awaits it, and plain code calls [`Wait::wait`].
+//!
+//! ```no_run
+//! use kmirror_engine::admin::{AddTopicsToMirror, CreateMirror};
+//! use kmirror_engine::{Node, NodeConfig, Properties, Wait};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let settings = Properties::from_iter([("log.dirs", "/var/lib/app/mirror")]);
+//! let node = Node::start(NodeConfig::new(&settings)?.without_listeners(), None)?;
+//!
+//! let config = Properties::from_iter([("bootstrap.servers", "kafka.example.com:9092")]);
+//! node.admin().call(&CreateMirror { mirror: "dr".into(), config, dry_run: false }).wait()?;
+//! node.admin().call(&AddTopicsToMirror::new("dr", "orders".parse()?)).wait()?;
+//!
+//! let batches = node.reader("orders", 0)?.read().wait()?;
+//! for batch in batches.iter() {
+//!     for record in batch.records()?.iter() {
+//!         println!("{:?}", record?.value);
+//!     }
+//! }
+//! node.stop()?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The engine leaves the process to its host: it sets no signal handler, logger, panic hook, limit or
+//! default TLS provider. It logs through [`tracing`]. [`explain_bus_errors`] is the one opt-in.
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +51,8 @@ pub mod check;
 pub mod dump;
 pub mod export;
 mod node;
+
+mod api;
 
 mod coordinator;
 
@@ -39,14 +76,20 @@ mod fuzz;
 mod id;
 mod protocol;
 mod pulse;
-pub mod security;
+mod security;
 mod state;
 
-pub use client::{AdminClient, AdminError, Cause, ClientError};
+pub use api::{
+    AdminClient, Batch, Batches, CallError, KafkaClient, ReadError, Reader, Records, StateChange,
+    StateWatcher, Wait,
+};
+pub use batch::records::Record;
 pub use config::{Address, ClientSecurity, ConfigError, NodeConfig, Pattern, Properties};
+pub use kmirror_io::explain_bus_errors;
 pub use node::{Node, NodeError};
 pub use protocol::admin;
 pub use pulse::Stall;
+pub use security::Secret;
 pub use server::{UserError, Users};
 pub use state::{AbortedTransaction, LostRange, PartitionState, Seed, StartFrom};
 

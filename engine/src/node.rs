@@ -3,8 +3,9 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::rc::Rc;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
 use kmirror_io::mailbox::{self, Sender};
@@ -12,20 +13,24 @@ use kmirror_io::{Backend, Cores, Pool, spawn_shard};
 use tokio::sync::{oneshot, watch};
 
 use crate::acl::Acls;
+use crate::api::{AdminClient, Lease, ReadError, Reader, StateWatcher};
 use crate::config::{ConfigError, MirrorConfig, NodeConfig};
-use crate::coordinator::{self, Inputs, Surroundings};
+use crate::coordinator::{self, Inputs, States, Surroundings};
 use crate::destination::kafka::{Applicant, Endpoint};
-use crate::destination::{Destination, Standalone};
+use crate::destination::{Catalog, Destination, Standalone};
 use crate::fetcher::{self, Command, Report, Throttle};
+use crate::id::TopicPartition;
 use crate::log::{DataDirectory, DirectoryError, LogError};
 use crate::protocol::admin::Refusal;
 use crate::pulse::{Pulses, Stall};
 use crate::server::{
-    self, Accepted, Budget, Groups, ListenError, Listener, Offer, Service, Store, Users,
+    self, Accepted, Budget, Groups, ListenError, Listener, Offer, Request, Service, Store, Users,
 };
 use crate::state::{Seed, State};
 
 const MAILBOX_CAPACITY: usize = 1024;
+/// How long a stop waits for the pool's last jobs to let go of the directory.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a node cannot start, or could not stop cleanly.
 #[derive(Debug, thiserror::Error)]
@@ -53,12 +58,28 @@ enum Failure {
 }
 
 /// A running node. Dropping it stops it, as [`Node::stop`] does.
+///
+/// It has its own threads. What it hands out can be moved to any thread, and does not keep it running.
 pub struct Node {
-    address: SocketAddr,
+    address: Option<SocketAddr>,
+    handles: Handles,
     pulses: Arc<Pulses>,
-    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
-    /// The coordinator's thread says here how starting went, and later how stopping did.
-    outcomes: mpsc::Receiver<Result<(), Failure>>,
+    running: Running,
+}
+
+/// What a node that has started gives its host.
+struct Handles {
+    coordinator: Sender<Request>,
+    states: watch::Receiver<Arc<States>>,
+    /// A joined node's logs are not for readers.
+    catalog: Option<watch::Receiver<Arc<Catalog>>>,
+}
+
+/// The coordinator's thread, which says when it ends how starting or stopping went.
+struct Running {
+    thread: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+    outcome: Arc<Mutex<Option<Result<(), Failure>>>>,
+    lease: Arc<Lease>,
 }
 
 impl Node {
@@ -74,72 +95,100 @@ impl Node {
         let backend = choose_backend(config.backend)?;
         let checked = server::check(&config)?;
         let directory = DataDirectory::open(&config.directory, config.segment_bytes)?;
-        directory.set_guarded(config.enforces_acls())?;
+        // A run without listeners says nothing about who may use the topics after an export.
+        if !checked.is_empty() {
+            directory.set_guarded(config.enforces_acls())?;
+        }
         let listeners = checked.into_iter().map(Listener::bind).collect::<Result<Vec<_>, _>>()?;
-        let address = listeners[0].0.address;
+        let own = listeners.iter().find(|(listener, _)| listener.config.relay.is_none());
+        let address = own.map(|(listener, _)| listener.address);
         let pool = Pool::new().map_err(Failure::Threads)?;
+        let lease = Arc::new(Lease { directory: directory.clone(), pool: pool.clone() });
 
-        let (stop, stopped) = oneshot::channel();
-        let (outcome, outcomes) = mpsc::channel();
+        let ((stop, stopped), (started, handles)) = (oneshot::channel(), mpsc::channel());
         let budget = Arc::new(Budget::new(config.client_limits));
         let pulses = Pulses::new(config.stall_timeout);
-        let watched = Arc::clone(&pulses);
-        let thread = spawn_shard("kmirror-coord".into(), None, Backend::Epoll, async move || {
-            let pulse = pulses.start();
-            let started = outcome.clone();
-            let started = Box::new(move || _ = started.send(Ok(())));
-            let parts = Parts {
-                config,
-                backend,
-                budget,
-                pool,
-                pulses,
-                listeners,
-                seed,
-                started,
-                stop: stopped,
-            };
-            let _ = outcome.send(parts.run(directory).await);
-            pulse.end();
-        });
-        let node = Self {
-            address,
-            pulses: watched,
-            running: Some((stop, thread.map_err(Failure::Threads)?)),
-            outcomes,
+        let parts = Parts {
+            config,
+            backend,
+            budget,
+            pool,
+            pulses: Arc::clone(&pulses),
+            listeners,
+            seed,
+            started,
+            stop: stopped,
         };
-        node.outcomes.recv().unwrap_or(Err(Failure::Panicked)).map(|()| node)
+        let outcome = Arc::new(Mutex::new(None));
+        let ended = Arc::clone(&outcome);
+        let thread = spawn_shard("kmirror-coord".into(), None, Backend::Epoll, async move || {
+            let pulse = parts.pulses.start();
+            let outcome = parts.run(directory).await;
+            pulse.end();
+            *ended.lock().expect("no thread panics under this lock") = Some(outcome);
+        });
+        let thread = Some((stop, thread.map_err(Failure::Threads)?));
+        let mut running = Running { thread, outcome, lease };
+        match handles.recv() {
+            Ok(handles) => Ok(Self { address, handles, pulses, running }),
+            Err(_) => running.stop().and(Err(Failure::Panicked)),
+        }
     }
 
-    /// The address of the node's first listener.
-    pub fn address(&self) -> SocketAddr {
+    /// The address of the first of the node's own listeners, if it has one.
+    pub fn address(&self) -> Option<SocketAddr> {
         self.address
+    }
+
+    /// A client for this node's admin calls. It needs no listener and no login.
+    pub fn admin(&self) -> AdminClient {
+        AdminClient::local(self.handles.coordinator.clone())
+    }
+
+    /// Follows the states of the mirrors' partitions.
+    pub fn watch_states(&self) -> StateWatcher {
+        StateWatcher::new(self.handles.states.clone())
+    }
+
+    /// A reader of one partition, which need not exist yet. It fails only on a joined node.
+    pub fn reader(&self, topic: &str, partition: i32) -> Result<Reader, ReadError> {
+        let catalog = self.handles.catalog.clone().ok_or(ReadError::Joined)?;
+        let partition = TopicPartition { topic: topic.into(), partition };
+        Ok(Reader::new(partition, catalog, Arc::downgrade(&self.running.lease)))
     }
 
     /// Fails if one of the node's threads is wedged or has died. It does not wait, and does not depend on
     /// a source.
     pub fn health(&self) -> Result<(), Stall> {
-        self.pulses.check(std::time::Instant::now())
+        self.pulses.check(Instant::now())
     }
 
-    /// Stops fetching and serving, syncs every log and unlocks the directory. It blocks until then.
+    /// Stops fetching and serving, and syncs every log. It blocks until then.
+    ///
+    /// The directory is unlocked once no [`Batches`](crate::Batches) from it are left.
     pub fn stop(mut self) -> Result<(), NodeError> {
-        self.join();
-        Ok(self.outcomes.recv().unwrap_or(Err(Failure::Panicked))?)
-    }
-
-    fn join(&mut self) {
-        if let Some((stop, thread)) = self.running.take() {
-            drop(stop);
-            // A panic shows as a missing outcome.
-            let _ = thread.join();
-        }
+        Ok(self.running.stop()?)
     }
 }
 
-impl Drop for Node {
+impl Running {
+    fn stop(&mut self) -> Result<(), Failure> {
+        let Some((stop, thread)) = self.thread.take() else { return Ok(()) };
+        drop(stop);
+        // A panic shows as a missing outcome.
+        let _ = thread.join();
+        let deadline = Instant::now() + RELEASE_TIMEOUT;
+        while self.lease.directory.is_shared() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let outcome = self.outcome.lock().expect("no thread panics under this lock").take();
+        outcome.unwrap_or(Err(Failure::Panicked))
+    }
+}
+
+impl Drop for Running {
     fn drop(&mut self) {
-        self.join();
+        let _ = self.stop();
     }
 }
 
@@ -172,7 +221,7 @@ struct Parts {
     pulses: Arc<Pulses>,
     listeners: Vec<(Listener, TcpListener)>,
     seed: Option<Seed>,
-    started: Box<dyn FnOnce()>,
+    started: mpsc::Sender<Handles>,
     stop: oneshot::Receiver<()>,
 }
 
@@ -247,9 +296,13 @@ impl Parts {
     ) -> Result<(), Failure> {
         let (mut shards, throttle) = (Vec::new(), Arc::default());
         let inputs = self.start_shards(&opened, &throttle, &mut shards);
+        let catalog = match opened.offer {
+            Offer::Standalone(store) => Some(store.catalog),
+            Offer::Joined(_) => None,
+        };
         let Self { config, backend, budget, pool, listeners, seed, started, stop, .. } = self;
         let served = async {
-            let inputs = inputs.map_err(Failure::Threads)?;
+            let (inputs, requests) = inputs.map_err(Failure::Threads)?;
             let commands = shards.iter().map(|shard| shard.commands.clone()).collect();
             let around = Surroundings { config, throttle, pool: pool.clone(), shards: commands };
             let coordinator =
@@ -264,7 +317,8 @@ impl Parts {
             let inboxes: Vec<_> = shards.iter().map(|shard| shard.connections.clone()).collect();
             let _accepting =
                 server::accept(listeners, &budget, &pool, &inboxes).map_err(Failure::Threads)?;
-            started();
+            let states = coordinator.states.clone();
+            let _ = started.send(Handles { coordinator: requests, states, catalog });
             accompany(Box::pin(coordinator.run(inputs, async { _ = stop.await }))).await;
             Ok::<_, Failure>(())
         };
@@ -281,7 +335,7 @@ impl Parts {
         opened: &Opened<D>,
         throttle: &Arc<Throttle>,
         shards: &mut Vec<ShardHandle>,
-    ) -> io::Result<Inputs> {
+    ) -> io::Result<(Inputs, Sender<Request>)> {
         let (report_sender, reports) = mailbox::bounded::<Report>(MAILBOX_CAPACITY);
         let (coordinator, requests) = mailbox::bounded(MAILBOX_CAPACITY);
         let service = Service {
@@ -320,6 +374,6 @@ impl Parts {
             )?;
             shards.push(ShardHandle { commands, connections, thread });
         }
-        Ok(Inputs { reports, requests })
+        Ok((Inputs { reports, requests }, service.coordinator))
     }
 }

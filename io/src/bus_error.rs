@@ -14,8 +14,10 @@ const READ_BYTES: usize = 256;
 
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
-/// Puts the handler before the one that the process has, the first time that it is called.
-pub(crate) fn explain() {
+/// Has the process name the file on standard error if it dies of a mapped page that cannot be read.
+///
+/// The first call installs a handler for SIGBUS, which goes on to the one that the process had.
+pub fn explain_bus_errors() {
     static INSTALLED: Once = Once::new();
     // SAFETY: zeroes are a valid `sigaction`, and the handler has the signature that SA_SIGINFO asks for.
     INSTALLED.call_once(|| unsafe {
@@ -91,13 +93,25 @@ mod tests {
 
     const VICTIM: &str = "KMIRROR_SHORTENED_FILE";
 
+    fn handler() -> usize {
+        // SAFETY: zeroes are a valid `sigaction`, and the call only fills it in.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGBUS, std::ptr::null(), &raw mut action);
+            action.sa_sigaction
+        }
+    }
+
     /// The test runs itself again, as the process that dies.
     #[test]
     fn a_file_that_is_shortened_under_a_reader_is_named() {
         if let Some(path) = std::env::var_os(VICTIM) {
             let no_core = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
             rustix::process::setrlimit(rustix::process::Resource::Core, no_core).unwrap();
+            let before = handler();
             let frozen = Frozen::open(path.as_ref()).unwrap();
+            assert_eq!(handler(), before, "a map alone must leave the signal to the process");
+            super::explain_bus_errors();
             frozen.load(0..frozen.len()).unwrap();
             std::fs::File::create(path).unwrap();
             std::hint::black_box(frozen[40_000]);

@@ -23,9 +23,10 @@ mod stream;
 mod tls;
 mod uncached;
 
+pub use bus_error::explain_bus_errors;
 pub use mapped::{Appender, Frozen};
 pub use pool::{Pool, side_by_side};
-pub use shard::{Backend, Cores, spawn_shard};
+pub use shard::{Backend, Cores, run_apart, spawn_shard};
 pub use socket::{Closer, Link};
 pub use stream::{Lent, Stream, listen};
 pub use uncached::Uncached;

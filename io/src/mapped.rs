@@ -21,7 +21,6 @@ use rustix::param::page_size;
 pub(crate) const BLOCK_SIZE: usize = 4096;
 
 fn map(file: &File, len: usize) -> io::Result<Arc<MmapRaw>> {
-    crate::bus_error::explain();
     MmapOptions::new().len(len).map_raw_read_only(file).map(Arc::new)
 }
 
@@ -156,6 +155,11 @@ impl Appender {
     pub fn is_shared(&self) -> bool {
         self.frozen.map.as_ref().is_some_and(|map| Arc::strong_count(map) > 1)
             || self.retired.iter().any(|map| map.strong_count() > 0)
+    }
+
+    /// Makes [`Appender::is_shared`] count the copies of `other`, a map of the same file.
+    pub fn count_as_shared(&mut self, other: &Frozen) {
+        self.retired.extend(other.map.as_ref().map(Arc::downgrade));
     }
 
     /// Writes `bytes` to the page cache, all or none.

@@ -107,6 +107,22 @@ pub fn spawn_shard<F: Future<Output = ()>>(
     Ok(thread)
 }
 
+/// Runs `main` on a thread and a runtime of its own, so that the caller needs none. Dropping the future
+/// ends it.
+pub async fn run_apart<T: Send + 'static>(
+    name: &str,
+    main: impl AsyncFnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    let (mut reply, answer) = tokio::sync::oneshot::channel();
+    spawn_shard(name.into(), None, Backend::Epoll, async move || {
+        tokio::select! {
+            result = main() => drop(reply.send(result)),
+            () = reply.closed() => {}
+        }
+    })?;
+    answer.await.map_err(|_| io::Error::other(format!("the thread {name} has panicked")))
+}
+
 fn run(core: Option<usize>, backend: Backend, main: impl Future<Output = ()>) -> io::Result<()> {
     if let Some(core) = core {
         let mut mask = CpuSet::new();

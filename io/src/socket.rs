@@ -7,11 +7,13 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use rustix::net::{SendFlags, sendmsg};
+use tokio::io::{AsyncRead, Interest, ReadBuf};
 
 use crate::{Backend, ring};
 
@@ -132,13 +134,28 @@ impl Socket {
             Self::Epoll(socket) => {
                 let slices: Vec<_> =
                     parts.iter().take(SEND_PARTS_MAX).map(|part| IoSlice::new(part)).collect();
-                let write = std::future::poll_fn(|context| {
-                    Pin::new(&mut *socket.borrow_mut()).poll_write_vectored(context, &slices)
-                });
+                let write =
+                    std::future::poll_fn(|context| poll_send(&socket.borrow(), context, &slices));
                 (within(timeout, write).await, parts)
             }
             #[cfg(feature = "simulation")]
             Self::Memory(end) => (end.send(Vec::from(parts.clone()).concat()), parts),
+        }
+    }
+}
+
+/// Tokio's own vectored write raises SIGPIPE, which not every process ignores.
+fn poll_send(
+    socket: &tokio::net::TcpStream,
+    context: &mut Context<'_>,
+    slices: &[IoSlice<'_>],
+) -> Poll<io::Result<usize>> {
+    loop {
+        ready!(socket.poll_write_ready(context))?;
+        let send = || Ok(sendmsg(socket, slices, &mut Default::default(), SendFlags::NOSIGNAL)?);
+        match socket.try_io(Interest::WRITABLE, send) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            sent => return Poll::Ready(sent),
         }
     }
 }

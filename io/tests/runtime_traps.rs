@@ -195,3 +195,25 @@ fn our_send_finishes_short_writes_of_many_parts() {
         assert!(reader.join().unwrap().unwrap() == expected);
     });
 }
+
+#[test]
+fn a_send_to_a_closed_socket_raises_no_signal() {
+    on_both_back_ends(async |mut stream, _far| {
+        // SAFETY: zeroes are an empty set. Rust ignores the signal, but one that is blocked stays pending.
+        let mut signals = unsafe {
+            let mut signals = std::mem::zeroed();
+            libc::sigaddset(&raw mut signals, libc::SIGPIPE);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signals, std::ptr::null_mut());
+            signals
+        };
+        stream.closer().close();
+        let error = stream.send(vec![Bytes::from_static(b"late")]).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::BrokenPipe);
+        // SAFETY: the set is valid.
+        let is_pending = unsafe {
+            libc::sigpending(&raw mut signals);
+            libc::sigismember(&raw const signals, libc::SIGPIPE)
+        };
+        assert_eq!(is_pending, 0);
+    });
+}

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::records::RecordBatchDecoder;
 use kmirror_engine::admin::{AdminCall, DescribeMirrors};
-use kmirror_engine::{AdminClient, Node, NodeConfig, PartitionState, Users};
+use kmirror_engine::{Node, NodeConfig, PartitionState, Users, Wait};
 use kmirror_harness::{RawBatch, Wire};
 use kmirror_io::power::Disk;
 
@@ -59,13 +59,11 @@ impl Site {
         let config = NodeConfig::new(&settings.into_iter().collect()).unwrap();
         let users = Users::of(&config);
         let node = Node::start(config, None).expect("the node starts");
-        Self { wire: Wire::connect(&node.address().to_string()), node, users, disk }
+        Self { wire: Wire::connect(&node.address().unwrap().to_string()), node, users, disk }
     }
 
     pub fn call<C: AdminCall>(&self, call: &C) -> C::Response {
-        let address = self.node.address().to_string().parse().unwrap();
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(async { AdminClient::connect(&address).await?.call(call).await }).unwrap()
+        self.node.admin().call(call).wait().unwrap()
     }
 
     /// Returns the offset, if the write is acknowledged.

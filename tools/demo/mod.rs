@@ -6,15 +6,15 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use kafka_protocol::ResponseError;
 use kmirror_engine::admin::{
     AddTopicsToMirror, CreateMirror, DescribeMirrors, RemoveTopicsFromMirror, Verdict, VerifyMirror,
 };
-use kmirror_engine::{AdminClient, PartitionState, StartFrom};
-use site::{Entry, GROUP, Site, TOPIC};
+use kmirror_engine::{AdminClient, PartitionState};
+use site::{Entry, Site, TOPIC};
 use tokio::signal::unix::{SignalKind, signal};
 
 const MIRROR: &str = "demo";
+const GROUP: &str = "billing";
 const PARTITIONS: usize = 3;
 /// How many records one round of writing gives each partition.
 const ROUND_RECORDS: usize = 500;
@@ -38,28 +38,28 @@ pub fn demo() -> anyhow::Result<()> {
 }
 
 async fn story() -> anyhow::Result<()> {
-    let (mut source, mut copy) = (Site::start().await?, Site::start().await?);
+    let (source, copy) = (Site::start().await?, Site::start().await?);
     say(format!("Started a source on {} and a second node on {}.", source.address, copy.address))?;
     let mut writer = Writer::default();
 
-    source.create_topic(PARTITIONS).await?;
-    let count = writer.write_round(&mut source).await?;
+    source.client.create_topic(TOPIC, PARTITIONS as i32).await?;
+    let count = writer.write_round(&source).await?;
     say(format!("Wrote {count} records to the {PARTITIONS} partitions of {TOPIC} on the source."))?;
 
-    start_mirror(&source, &mut copy).await?;
-    let count = writer.write_round(&mut source).await?;
-    wait_for_copy(&mut copy, &writer).await?;
+    start_mirror(&source, &copy).await?;
+    let count = writer.write_round(&source).await?;
+    wait_for_copy(&copy, &writer).await?;
     say(format!("Mirrored them, and {count} more that were written meanwhile."))?;
 
-    let count = verify(&mut copy, &writer).await?;
+    let count = verify(&copy, &writer).await?;
     say(format!("Verified all {count}: the copy has the source's batches, at the same offsets."))?;
 
-    let reason = expect_refusal(&mut copy).await?;
+    let reason = expect_refusal(&copy).await?;
     say(format!("The copy refused a write: {reason}"))?;
 
     let mut reader = Reader::default();
-    let count = reader.consume(&mut source, EARLY_RECORDS).await?;
-    reader.wait_for_commits(&mut copy).await?;
+    let count = reader.consume(&source, EARLY_RECORDS).await?;
+    reader.wait_for_commits(&copy).await?;
     say(format!(
         "The group {GROUP} read {count} on the source; its commits followed to the copy."
     ))?;
@@ -69,18 +69,17 @@ async fn story() -> anyhow::Result<()> {
     ensure!(AdminClient::connect(&address).await.is_err(), "the source still answers");
     say("Stopped the source.".into())?;
 
-    let took = fail_over(&mut copy, &writer).await?;
+    let took = fail_over(&copy, &writer).await?;
     say(format!("Failed over in {} ms, with nothing lost.", took.as_millis()))?;
 
-    let count = writer.write_round(&mut copy).await?;
+    let count = writer.write_round(&copy).await?;
     say(format!("Wrote {count} records to the second node; the offsets go on where they ended."))?;
 
-    let count = reader.consume(&mut copy, usize::MAX).await?;
+    let count = reader.consume(&copy, usize::MAX).await?;
     ensure!(reader.partitions == writer.partitions, "the group skipped or repeated records");
     say(format!("The group resumed there and read the other {count}: none skipped, none twice."))?;
 
-    let count =
-        writer.read_back(&mut copy).await.context("the log differs from what was written")?;
+    let count = writer.read_back(&copy).await.context("the log differs from what was written")?;
     copy.stop()?;
     say(format!("Read back all {count} from it, stopped it and removed the files."))
 }
@@ -97,21 +96,20 @@ struct Writer {
 
 impl Writer {
     /// Writes a batch to each partition, and returns how many records that is.
-    async fn write_round(&mut self, site: &mut Site) -> anyhow::Result<usize> {
+    async fn write_round(&mut self, site: &Site) -> anyhow::Result<usize> {
         for (partition, written) in (0..).zip(&mut self.partitions) {
             let end = written.len() as i64;
             let batch: Vec<_> =
                 (end..).take(ROUND_RECORDS).map(|at| order(partition, at)).collect();
-            let answer = site.produce(partition, &batch).await?;
-            site::check(answer.error_code, answer.error_message).context("a write failed")?;
-            ensure!(answer.base_offset == end, "a write went to {}, not {end}", answer.base_offset);
+            let offset = site.produce(partition, &batch).await.context("a write failed")?;
+            ensure!(offset == end, "a write went to {offset}, not {end}");
             written.extend(batch);
         }
         Ok(PARTITIONS * ROUND_RECORDS)
     }
 
     /// Checks that `site` has these records and no others, and returns how many that is.
-    async fn read_back(&self, site: &mut Site) -> anyhow::Result<usize> {
+    async fn read_back(&self, site: &Site) -> anyhow::Result<usize> {
         for (partition, written) in (0..).zip(&self.partitions) {
             let read = site.read(partition, 0).await?;
             let end = read.len().max(written.len());
@@ -137,22 +135,23 @@ struct Reader {
 impl Reader {
     /// Takes up to `limit` records of each partition from where the group is, and commits.
     /// Returns how many records that is.
-    async fn consume(&mut self, site: &mut Site, limit: usize) -> anyhow::Result<usize> {
+    async fn consume(&mut self, site: &Site, limit: usize) -> anyhow::Result<usize> {
         let mut count = 0;
         for (partition, seen) in (0..).zip(&mut self.partitions) {
-            let from = site.committed(partition).await?.unwrap_or(0);
+            let from = site.client.committed(GROUP, TOPIC, partition).await?.unwrap_or(0);
             let mut entries = site.read(partition, from).await?;
             entries.truncate(limit);
-            site.commit(partition, entries.last().map_or(from, |last| last.offset + 1)).await?;
+            let next = entries.last().map_or(from, |last| last.offset + 1);
+            site.client.commit(GROUP, TOPIC, partition, next).await?;
             count += entries.len();
             seen.extend(entries);
         }
         Ok(count)
     }
 
-    async fn wait_for_commits(&self, site: &mut Site) -> anyhow::Result<()> {
+    async fn wait_for_commits(&self, site: &Site) -> anyhow::Result<()> {
         for (partition, seen) in (0..).zip(&self.partitions) {
-            while site.committed(partition).await? != Some(seen.len() as i64) {
+            while site.client.committed(GROUP, TOPIC, partition).await? != Some(seen.len() as i64) {
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
         }
@@ -161,32 +160,22 @@ impl Reader {
 }
 
 fn order(partition: i32, offset: i64) -> Entry {
-    Entry {
-        offset,
-        timestamp: jiff::Timestamp::now().as_millisecond(),
-        key: Some(format!("customer-{}", offset % 100).into()),
-        value: Some(format!("order {partition}-{offset}").into()),
-    }
+    let (key, value) =
+        (format!("customer-{}", offset % 100), format!("order {partition}-{offset}"));
+    Entry { offset, key: key.into(), value: value.into() }
 }
 
-async fn start_mirror(source: &Site, copy: &mut Site) -> anyhow::Result<()> {
+async fn start_mirror(source: &Site, copy: &Site) -> anyhow::Result<()> {
     let config = [("bootstrap.servers", source.address.to_string())].into_iter().collect();
-    copy.client.call(&CreateMirror { mirror: MIRROR.into(), config, dry_run: false }).await?;
-    let add = AddTopicsToMirror {
-        mirror: MIRROR.into(),
-        topics: TOPIC.parse().map_err(anyhow::Error::msg)?,
-        exclude: None,
-        from: StartFrom::Earliest,
-        truncate: false,
-        dry_run: false,
-    };
-    copy.client.call(&add).await?;
+    copy.node.admin().call(&CreateMirror { mirror: MIRROR.into(), config, dry_run: false }).await?;
+    let add = AddTopicsToMirror::new(MIRROR, TOPIC.parse().map_err(anyhow::Error::msg)?);
+    copy.node.admin().call(&add).await?;
     Ok(())
 }
 
-async fn wait_for_copy(copy: &mut Site, writer: &Writer) -> anyhow::Result<()> {
+async fn wait_for_copy(copy: &Site, writer: &Writer) -> anyhow::Result<()> {
     loop {
-        let rows = copy.client.call(&DescribeMirrors::default()).await?;
+        let rows = copy.node.admin().call(&DescribeMirrors::default()).await?;
         if let Some(row) = rows.iter().find(|row| row.state == PartitionState::Failed) {
             bail!("the mirror has failed: {}", row.error_message.as_deref().unwrap_or_default());
         } else if writer.ends_at(rows.iter().map(|row| row.destination_offset)) {
@@ -197,9 +186,9 @@ async fn wait_for_copy(copy: &mut Site, writer: &Writer) -> anyhow::Result<()> {
 }
 
 /// Does what `kmirror verify` does, and returns how many records it has found to be the same.
-async fn verify(copy: &mut Site, writer: &Writer) -> anyhow::Result<i64> {
+async fn verify(copy: &Site, writer: &Writer) -> anyhow::Result<i64> {
     let call = VerifyMirror { mirror: MIRROR.into(), ..Default::default() };
-    let (rows, _) = crate::verify::follow(&mut copy.client, &call, |_| ()).await?;
+    let (rows, _) = crate::verify::follow(&copy.node.admin(), &call, |_| ()).await?;
     ensure!(
         rows.iter().all(|row| row.verdict == Verdict::Same && row.compared_from == Some(0))
             && writer.ends_at(rows.iter().map(|row| row.compared_until)),
@@ -209,18 +198,19 @@ async fn verify(copy: &mut Site, writer: &Writer) -> anyhow::Result<i64> {
 }
 
 /// Tries a write, and returns the reason that the node gives for refusing it.
-async fn expect_refusal(copy: &mut Site) -> anyhow::Result<String> {
-    let answer = copy.produce(0, &[order(0, 0)]).await?;
-    let code = answer.error_code;
-    ensure!(code == ResponseError::PolicyViolation.code(), "the copy answered a write with {code}");
-    Ok(answer.error_message.context("the refusal has no reason")?.to_string())
+async fn expect_refusal(copy: &Site) -> anyhow::Result<String> {
+    let error = copy.produce(0, &[order(0, 0)]).await.err().context("the copy took a write")?;
+    match error.to_string().strip_prefix("POLICY_VIOLATION: ") {
+        Some(reason) => Ok(reason.into()),
+        None => Err(error),
+    }
 }
 
 /// Returns how long it took.
-async fn fail_over(copy: &mut Site, writer: &Writer) -> anyhow::Result<Duration> {
+async fn fail_over(copy: &Site, writer: &Writer) -> anyhow::Result<Duration> {
     let started = Instant::now();
     let call = RemoveTopicsFromMirror { mirror: MIRROR.into(), ..Default::default() };
-    let rows = copy.client.call(&call).await?.partitions;
+    let rows = copy.node.admin().call(&call).await?.partitions;
     ensure!(
         rows.iter().all(|row| row.state == PartitionState::Stopped)
             && writer.ends_at(rows.iter().map(|row| row.last_mirrored_offset)),

@@ -19,12 +19,12 @@ const SNAPPY_RATIO_MAX: usize = 22;
 
 const MALFORMED: BatchError = BatchError::Invalid("record framing");
 
-/// One record, borrowed from its [`Records`].
+/// One record, borrowed from its batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record<'a> {
     /// Its offset in the partition.
     pub offset: i64,
-    /// The timestamp that consumers see.
+    /// The timestamp that consumers see, in milliseconds since 1970.
     pub timestamp: i64,
     /// The key.
     pub key: Option<&'a [u8]>,
@@ -40,7 +40,7 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     /// What a consumer would find different in `other`, which has the same offset.
-    pub fn difference(&self, other: &Record<'_>) -> Option<&'static str> {
+    pub(crate) fn difference(&self, other: &Record<'_>) -> Option<&'static str> {
         let parts = [
             ("keys", self.key == other.key),
             ("values", self.value == other.value),
@@ -50,16 +50,15 @@ impl<'a> Record<'a> {
         parts.into_iter().find(|(_, is_same)| !is_same).map(|(name, _)| name)
     }
 
-    /// The keys of its headers.
-    pub fn header_keys(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    /// The key and the value of each of its headers.
+    pub fn headers(&self) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
         let mut rest = self.headers;
-        (0..self.header_count).map_while(move |_| header_key(&mut rest))
+        (0..self.header_count).map_while(move |_| next_header(&mut rest))
     }
 }
 
-fn header_key<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let key = nullable_bytes(rest)??;
-    nullable_bytes(rest).map(|_| key)
+fn next_header<'a>(rest: &mut &'a [u8]) -> Option<(&'a [u8], Option<&'a [u8]>)> {
+    Some((nullable_bytes(rest)??, nullable_bytes(rest)?))
 }
 
 /// The decompressed records of one batch.
@@ -115,7 +114,7 @@ fn decode<'a>(header: &Header, rest: &mut &'a [u8]) -> Option<Record<'a>> {
         header_count: varint(&mut body)?.try_into().ok()?,
         headers: body,
     };
-    (0..record.header_count).try_for_each(|_| header_key(&mut body).map(drop))?;
+    (0..record.header_count).try_for_each(|_| next_header(&mut body).map(drop))?;
     body.is_empty().then_some(record)
 }
 

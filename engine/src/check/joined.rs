@@ -12,9 +12,9 @@ use kafka_protocol::messages::{
     CreatePartitionsRequest, CreateTopicsRequest, IncrementalAlterConfigsRequest,
     OffsetCommitRequest, ProduceRequest,
 };
-use kmirror_io::Pool;
+use kmirror_io::{Pool, run_apart};
 
-use super::{Step, Steps, Verdict, unreadable};
+use super::{Step, Steps, THREAD, Verdict, unreadable};
 use crate::batch;
 use crate::client::{ClientError, Connection};
 use crate::config::{JoinConfig, NodeConfig, Properties};
@@ -31,7 +31,12 @@ const BY_NAME: i16 = 8;
 
 /// Tries the settings of a `node` that joins a cluster.
 pub async fn check_joining(node: &Properties) -> std::io::Result<Vec<Step>> {
-    let (mut steps, pool) = (Steps::default(), Pool::new()?);
+    let (node, pool) = (node.clone(), Pool::new()?);
+    run_apart(THREAD, async move || try_joining(&node, pool).await).await
+}
+
+async fn try_joining(node: &Properties, pool: Pool) -> Vec<Step> {
+    let mut steps = Steps::default();
     if let Some(config) = steps.passed("settings", NodeConfig::new(node)) {
         config.warnings.iter().for_each(|warning| steps.add(Verdict::Warning, "settings", warning));
         if let Some(listeners) = steps.passed("listeners", server::check(&config)) {
@@ -43,10 +48,10 @@ pub async fn check_joining(node: &Properties) -> std::io::Result<Vec<Step>> {
         }
         if let Some(join) = config.join.clone() {
             let join = JoinConfig { start_timeout: PATIENCE, ..join };
-            tokio::task::LocalSet::new().run_until(steps.destination(&config, join, pool)).await;
+            steps.destination(&config, join, pool).await;
         }
     }
-    Ok(steps.0)
+    steps.0
 }
 
 impl Steps {

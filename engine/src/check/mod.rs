@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
     DescribeAclsRequest, DescribeConfigsRequest, FetchRequest, ListGroupsRequest,
     OffsetFetchRequest,
 };
-use kmirror_io::Pool;
+use kmirror_io::{Pool, run_apart};
 use serde::Serialize;
 
 use crate::acl::Filter;
@@ -25,6 +25,7 @@ use crate::protocol::{FETCH_TOPIC_IDS, RESOURCE_TOPIC, string};
 use crate::security::certificate;
 use crate::state::commands::some_of;
 
+const THREAD: &str = "kmirror-check";
 /// A certificate that expires within this many seconds, 30 days, gets a warning.
 const EXPIRY_WARNING: i64 = 30 * 24 * 3600;
 /// A group that nobody has a rule for. Only a right on all groups covers it.
@@ -57,12 +58,15 @@ pub struct Step {
 
 /// Tries a mirror's `settings`, for `topics` or for all. It changes nothing on the source.
 pub async fn check(settings: &Properties, topics: Option<&Pattern>) -> std::io::Result<Vec<Step>> {
-    let mut steps = Steps::default();
-    match MirrorConfig::new(settings) {
-        Ok(config) => steps.source(&config, topics, Pool::new()?).await,
-        Err(error) => steps.add(Verdict::Failed, "settings", error),
-    }
-    Ok(steps.0)
+    let (config, topics, pool) = (MirrorConfig::new(settings), topics.cloned(), Pool::new()?);
+    let check = async move || {
+        let mut steps = Steps::default();
+        if let Some(config) = steps.passed("settings", config) {
+            steps.source(&config, topics.as_ref(), pool).await;
+        }
+        steps.0
+    };
+    run_apart(THREAD, check).await
 }
 
 #[derive(Default)]

@@ -14,7 +14,6 @@ mod reading;
 mod sasl;
 mod tls;
 
-pub use admin::{AdminClient, AdminError};
 pub use cluster::{Cluster, ClusterView, Leader, TopicView, explain};
 pub use connection::{ClientSettings, Connection};
 pub use credentials::Credentials;

@@ -16,7 +16,7 @@ use super::{ConfigError, Properties};
 #[derive(Clone, Debug)]
 pub struct NodeConfig {
     pub(crate) directory: PathBuf,
-    /// There is at least one.
+    /// There is at least one, unless a host program has taken them away.
     pub(crate) listeners: Vec<ListenerConfig>,
     /// There if the node joins a Kafka cluster.
     pub(crate) join: Option<JoinConfig>,
@@ -102,6 +102,13 @@ impl NodeConfig {
             join,
             listeners,
         })
+    }
+
+    /// Takes away the node's own listeners, so that only this process can reach it. A joined node
+    /// keeps the cluster's, on which the brokers follow it.
+    pub fn without_listeners(mut self) -> Self {
+        self.listeners.retain(|listener| listener.relay.is_some());
+        self
     }
 
     /// The key of the listener that takes admin calls, in a node with these `properties`.

@@ -89,7 +89,7 @@ impl Properties {
     }
 
     /// The value of `key`, even if it is empty.
-    pub fn raw(&self, key: &str) -> Option<&str> {
+    pub(crate) fn raw(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(String::as_str)
     }
 

@@ -184,12 +184,7 @@ impl<D: Destination> Coordinator<D> {
             source_offset,
             destination_offset: end,
             lag: source_offset.zip(end).map(|(source, end)| (source - end).max(0)),
-            state: match record.state {
-                _ if is_unopened && is_copy => PartitionState::Failed,
-                // It takes no writes yet.
-                PartitionState::Stopped if delay.is_some() => PartitionState::Stopping,
-                state => state,
-            },
+            state: self.shown_state(entry, catalog),
             error_message: (!errors.is_empty()).then(|| errors.join("; ")),
             damaged: is_unopened || damage.is_some(),
             note: self

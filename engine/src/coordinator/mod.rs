@@ -21,6 +21,7 @@ mod promote;
 mod recover;
 mod secrets;
 mod source;
+mod states;
 mod verify;
 
 use std::collections::{BTreeMap, HashMap};
@@ -32,7 +33,8 @@ use kmirror_io::Pool;
 use kmirror_io::mailbox::{self, Receiver, Sender};
 use placement::Placement;
 use source::{Observation, Watched};
-use tokio::sync::Mutex;
+pub use states::{Shown, States};
+use tokio::sync::{Mutex, watch};
 
 use crate::config::NodeConfig;
 use crate::destination::{CONFLICT, Catalog, Destination, TopicSpec, Wish};
@@ -89,6 +91,7 @@ struct Coordinator<D> {
     unsettled: Option<String>,
     /// The partitions that it could not bring in line, and why.
     stuck: HashMap<TopicPartition, String>,
+    states: watch::Sender<Arc<States>>,
 }
 
 type Shared<D> = Rc<Mutex<Coordinator<D>>>;
@@ -103,6 +106,8 @@ impl From<LogError> for Refusal {
 pub struct Started<D> {
     shared: Shared<D>,
     observations: Receiver<Observation>,
+    /// They are published each time that it has settled.
+    pub states: watch::Receiver<Arc<States>>,
 }
 
 /// Goes on from `state`, with the default mirror as `seed` says.
@@ -130,6 +135,7 @@ pub async fn start<D: Destination>(
         is_chief: true,
         unsettled: None,
         stuck: HashMap::new(),
+        states: watch::Sender::default(),
     };
     if let Some(mut seed) = seed {
         // It is compared with the last one, which is sealed.
@@ -144,7 +150,8 @@ pub async fn start<D: Destination>(
         }
     }
     coordinator.settle().await;
-    Ok(Started { shared: Rc::new(Mutex::new(coordinator)), observations })
+    let states = coordinator.states.subscribe();
+    Ok(Started { shared: Rc::new(Mutex::new(coordinator)), observations, states })
 }
 
 impl<D: Destination> Started<D> {
@@ -255,6 +262,7 @@ impl<D: Destination> Coordinator<D> {
             }
         }
         self.unsettled = unsettled;
+        self.publish_states();
     }
 
     /// Applies what other nodes have stored, and says whether there was anything.

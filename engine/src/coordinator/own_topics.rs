@@ -138,6 +138,7 @@ impl<D: Destination> Coordinator<D> {
             self.state.forget_topic(&spec.name).chain(lmos)
         });
         self.commit(forgotten.collect()).await?;
+        self.publish_states();
         self.destination.delete_topics(specs).await
     }
 }

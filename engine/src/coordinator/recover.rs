@@ -140,6 +140,7 @@ impl<D: Destination> Coordinator<D> {
         }
         let has_misfits = !misfits.is_empty();
         self.commit(misfits).await?;
+        self.publish_states();
         if has_misfits && call.truncate {
             self.restart(call).await?.partitions.into_iter().for_each(|row| put_row(outcome, row));
         }

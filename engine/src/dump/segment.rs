@@ -176,7 +176,7 @@ fn record_line<'a>(header: &Header, record: &Record<'a>, body: Body<'a>) -> Reco
         key_size: size(record.key),
         value_size: size(record.value),
         sequence: header.sequence_at(record.offset),
-        header_keys: record.header_keys().map(String::from_utf8_lossy).collect(),
+        header_keys: record.headers().map(|(key, _)| String::from_utf8_lossy(key)).collect(),
         body,
     }
 }

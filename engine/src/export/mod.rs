@@ -82,7 +82,9 @@ pub struct Summary {
 /// Exports the directory of a stopped node, or finishes an export that was interrupted. It reads
 /// every segment, and blocks until it is done. Do not call it from async code.
 pub fn export(options: &Options) -> Result<Outcome, ExportError> {
-    Ok(run(options)?)
+    // It takes locks in a way that Tokio forbids on a runtime's thread, which the caller's may be.
+    let outcome = std::thread::scope(|scope| scope.spawn(|| run(options)).join());
+    Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
 }
 
 fn run(options: &Options) -> Result<Outcome, Failure> {

@@ -264,8 +264,10 @@ impl Writer {
         }
         cut_files(&log.directory, &active, in_place)?;
         crash::point();
-        let file = Appender::open(path.clone(), active.size).context("open", &path)?;
+        let mut file = Appender::open(path.clone(), active.size).context("open", &path)?;
         let mut contents = log.contents();
+        // Whoever has read during this cut may still hold those pages at the next.
+        file.count_as_shared(&contents.active_bytes);
         (contents.summary.cutting, contents.active_bytes) = (false, file.frozen().clone());
         contents.require_checkpoint();
         drop(contents);

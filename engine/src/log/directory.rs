@@ -76,7 +76,17 @@ pub struct DataDirectory {
     cluster_id: Id,
     exported: bool,
     settings: Arc<LogSettings>,
-    _lock: Arc<File>,
+    lock: Arc<Lock>,
+}
+
+#[derive(Debug)]
+struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing would leave it locked for a child process that is just being started.
+        let _ = self.0.unlock();
+    }
 }
 
 impl DataDirectory {
@@ -136,8 +146,13 @@ impl DataDirectory {
             cluster_id,
             exported,
             settings: Arc::new(LogSettings { segment_bytes, space: Default::default() }),
-            _lock: Arc::new(lock),
+            lock: Arc::new(Lock(lock)),
         })
+    }
+
+    /// Whether there are other handles to it.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.lock) > 1
     }
 
     /// The ID that this node gives as its cluster's.

@@ -58,12 +58,12 @@ pub use inspect::{Inspector, Piece};
 pub use mend::{MendError, Mending, Need};
 pub use own::MirroredEnd;
 pub use producers::Placed;
-pub use read::{Cursor, Pace, ReadError, ReadRequest};
+pub use read::{Cursor, Pace, Read, ReadError, ReadRequest};
 pub use saving::{Saver, Tally, saved_directory};
 pub use search::Found;
 pub use sync::{Thoroughness, sync};
 pub use tail::{Adoption, Origin, Outline, Tails};
-pub use transactions::OpenTransaction;
+pub use transactions::{AbortedSet, OpenTransaction};
 pub use writer::Writer;
 
 /// What all logs of a node have in common.

@@ -1,4 +1,4 @@
-//! The transactions of a log that have no marker yet.
+//! The transactions of a log that have no marker yet, and those that were aborted.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::ErrorKind;
@@ -22,6 +22,32 @@ pub struct OpenTransaction {
     pub producer_id: i64,
     pub producer_epoch: i16,
     pub first_offset: i64,
+}
+
+/// The aborted transactions that overlap some batches.
+pub struct AbortedSet(HashMap<i64, Vec<Aborted>>);
+
+impl AbortedSet {
+    /// `entries` come in the order of their markers.
+    pub fn new(entries: Vec<Aborted>) -> Self {
+        let mut by_producer: HashMap<_, Vec<_>> = HashMap::new();
+        entries
+            .into_iter()
+            .for_each(|entry| by_producer.entry(entry.producer_id).or_default().push(entry));
+        Self(by_producer)
+    }
+
+    /// The transaction that a batch belongs to, as data or as its marker.
+    pub(super) fn find(&self, header: &Header) -> Option<Aborted> {
+        let entries = self.0.get(&header.producer_id).filter(|_| header.is_transactional())?;
+        let entry =
+            entries.get(entries.partition_point(|entry| entry.last_offset < header.base_offset))?;
+        (entry.first_offset <= header.last_offset).then_some(*entry)
+    }
+
+    pub fn covers(&self, header: &Header) -> bool {
+        self.find(header).is_some()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

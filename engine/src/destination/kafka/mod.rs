@@ -50,7 +50,7 @@ use crate::client::{ClientSettings, Connection, Links};
 use crate::config::JoinConfig;
 use crate::id::TopicPartition;
 use crate::log::{Log, LogError, Loss, Outline, Tails};
-use crate::protocol::admin::{AdminCall, Refusal};
+use crate::protocol::admin::{AdminCall, Refusal, to_json};
 use crate::state::{Change, CutOrder};
 
 /// The decisions that the simulation drives.
@@ -423,7 +423,7 @@ impl Destination for Rc<Joined> {
     ) -> Result<Result<C::Response, Refusal>, String> {
         let address = self.brokers.address(&self.image(), id)?;
         let ask = self.nodes.with(&address, async |connection: &mut Connection| {
-            connection.call_admin_at(call, 0).await
+            connection.call_admin_at::<C>(to_json(call), 0).await
         });
         let mut images = self.observed.image.subscribe();
         tokio::select! {

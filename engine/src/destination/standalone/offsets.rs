@@ -108,7 +108,7 @@ impl GroupOffsets {
         let (table, mut committed) =
             (Table::open(directory, OFFSETS_TOPIC, ID)?, Committed::default());
         table.replay_records(|record| {
-            let mirrored = record.header_keys().any(|key| key == MIRRORED_HEADER.as_bytes());
+            let mirrored = record.headers().any(|(key, _)| key == MIRRORED_HEADER.as_bytes());
             let commit = match record.value {
                 Some(value) => Some(decode_value(value, mirrored)?),
                 None => None,

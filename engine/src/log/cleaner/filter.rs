@@ -9,33 +9,7 @@ use crate::batch::{Batch, BatchError, HEADER_SIZE, Header, rebuild};
 use crate::config::Cleaning;
 use crate::log::index::Aborted;
 use crate::log::producers::EXPIRY_MS;
-use crate::log::transactions;
-
-/// The aborted transactions that overlap one segment.
-pub(super) struct AbortedSet(HashMap<i64, Vec<Aborted>>);
-
-impl AbortedSet {
-    /// `entries` come in the order of their markers.
-    pub(super) fn new(entries: Vec<Aborted>) -> Self {
-        let mut by_producer: HashMap<_, Vec<_>> = HashMap::new();
-        entries
-            .into_iter()
-            .for_each(|entry| by_producer.entry(entry.producer_id).or_default().push(entry));
-        Self(by_producer)
-    }
-
-    /// The transaction that a batch belongs to, as data or as its marker.
-    fn find(&self, header: &Header) -> Option<Aborted> {
-        let entries = self.0.get(&header.producer_id).filter(|_| header.is_transactional())?;
-        let entry =
-            entries.get(entries.partition_point(|entry| entry.last_offset < header.base_offset))?;
-        (entry.first_offset <= header.last_offset).then_some(*entry)
-    }
-
-    pub(super) fn covers(&self, header: &Header) -> bool {
-        self.find(header).is_some()
-    }
-}
+use crate::log::transactions::{self, AbortedSet};
 
 /// What is left of a batch.
 pub(super) struct Verdict<'a> {

@@ -12,12 +12,12 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use filter::{AbortedSet, Filter};
+use filter::Filter;
 use latest::LatestOffsets;
 use serde::{Deserialize, Serialize};
 pub(super) use swap::{Rewrite, finish_swap};
 
-use super::{Log, LogError, Pace, Thoroughness};
+use super::{AbortedSet, Log, LogError, Pace, Thoroughness};
 use crate::batch::{Batch, BatchError};
 use crate::config::Cleaning;
 

@@ -199,6 +199,14 @@ pub struct AddTopicsToMirror {
     pub dry_run: bool,
 }
 
+impl AddTopicsToMirror {
+    /// Copies `topics` from their first records, and cuts nothing.
+    pub fn new(mirror: &str, topics: Pattern) -> Self {
+        let (mirror, from) = (mirror.into(), StartFrom::Earliest);
+        Self { mirror, topics, exclude: None, from, truncate: false, dry_run: false }
+    }
+}
+
 /// Stops mirroring topics and opens them for writes. It returns when they take writes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

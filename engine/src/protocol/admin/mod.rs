@@ -17,11 +17,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// A request to a node's coordinator.
-pub trait AdminCall: Serialize + DeserializeOwned {
+pub trait AdminCall: Serialize + DeserializeOwned + Sync + 'static {
     /// Its API key.
     const KEY: i16;
     /// What it returns.
-    type Response: Serialize + DeserializeOwned;
+    type Response: Serialize + DeserializeOwned + Send;
 }
 
 /// The node has refused a call, for the reason given.
