@@ -1,6 +1,6 @@
 //! Assertions about a node that several subjects need.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::fs;
 use std::path::Path;
@@ -102,6 +102,21 @@ pub fn dump_log(directory: &Path, option: &str) -> String {
 /// The history in `__mirror_state`, as `dump-log` decodes it.
 pub fn stored_state(node: &Node) -> String {
     dump_log(&node.partition_dir("__mirror_state", 0), "--mirror-state-decoder")
+}
+
+/// Every file below `directory`, by its path from there.
+pub fn tree(directory: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut files = BTreeMap::new();
+    for entry in fs::read_dir(directory).unwrap().map(Result::unwrap) {
+        let (path, name) = (entry.path(), PathBuf::from(entry.file_name()));
+        match path.is_dir() {
+            true => {
+                files.extend(tree(&path).into_iter().map(|(rest, bytes)| (name.join(rest), bytes)))
+            }
+            false => _ = files.insert(name, fs::read(path).unwrap()),
+        }
+    }
+    files
 }
 
 /// Whether some segment under `directory` holds `value`.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use kafka_protocol::messages::MetadataRequest;
@@ -13,6 +13,7 @@ use kmirror_harness::{
     wait_for, wait_for_copy, wait_until,
 };
 
+use crate::checks::tree;
 use crate::fixtures::{
     BINARY, attach, blank_node, node_with, numbered, positions, write_codecs, write_compacted,
     write_transactions, write_trimmed, write_unfinished,
@@ -52,21 +53,6 @@ impl Ports {
 /// Runs `kmirror COMMAND --data-dir DIRECTORY`.
 fn on_directory(line: &str, directory: &Path) -> Outcome {
     run_briefly(Command::new(BINARY).args(line.split(' ')).arg("--data-dir").arg(directory))
-}
-
-/// Every file below `directory`, by its path from there.
-fn tree(directory: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let mut files = BTreeMap::new();
-    for entry in fs::read_dir(directory).unwrap().map(Result::unwrap) {
-        let (path, name) = (entry.path(), PathBuf::from(entry.file_name()));
-        match path.is_dir() {
-            true => {
-                files.extend(tree(&path).into_iter().map(|(rest, bytes)| (name.join(rest), bytes)))
-            }
-            false => _ = files.insert(name, fs::read(path).unwrap()),
-        }
-    }
-    files
 }
 
 /// The ID and the number of partitions of each topic but that of the group offsets.

@@ -12,6 +12,15 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_kmirror");
 /// In the order of their numbers in a batch's attributes.
 pub const CODECS: [&str; 5] = ["none", "gzip", "snappy", "lz4", "zstd"];
 
+/// The arguments of each `kmirror` command under `heading` in `docs/runbooks.md`.
+pub fn runbook(heading: &str) -> Vec<&'static str> {
+    let mut sections = include_str!("../docs/runbooks.md").split("\n## ");
+    let lines = sections.find(|section| section.starts_with(heading)).unwrap().lines();
+    let lines: Vec<_> = lines.filter_map(|line| line.trim().strip_prefix("kmirror ")).collect();
+    assert!(lines.len() >= 2);
+    lines
+}
+
 /// Two shards make every host test the same thing.
 fn node() -> NodeBuilder {
     Node::builder(BINARY).set("mirror.shards", "2")

@@ -3,6 +3,7 @@
 mod acls;
 mod bad_sources;
 mod checks;
+mod clone;
 mod commands;
 mod compaction;
 mod config_sync;
@@ -41,6 +42,7 @@ mod quotas;
 mod racks;
 mod refusals;
 mod retention;
+mod running;
 mod secured_kafka;
 mod secured_sources;
 mod serving;

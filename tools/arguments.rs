@@ -48,6 +48,8 @@ pub enum Command {
     Describe(Describe),
     /// Compare the copy with the source while mirroring goes on, and name the first difference
     Verify(Verify),
+    /// Make a failed-over copy of a running standalone node for a drill; run it on the node's machine
+    Clone(CloneNode),
     /// Manage who can log in with a password; it works on the data directory, running or not
     #[command(subcommand)]
     User(User),
@@ -55,6 +57,17 @@ pub enum Command {
     Export(Export),
     /// Print segment and index files as kafka-dump-log does
     DumpLog(DumpLog),
+    /// Print a script that completes these commands in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write a man page for each command
+    ManPages {
+        /// Where to
+        #[arg(long, value_name = "DIR")]
+        to: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -77,6 +90,26 @@ pub struct Run {
     /// Set one of the node's keys; may be repeated
     #[arg(long = "override", value_name = "KEY=VALUE", value_parser = key_value)]
     pub overrides: Vec<(String, String)>,
+    /// How the log on standard error is written; each event is one line
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    /// The least important events that are logged
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: LogLevel,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
 }
 
 // Which node a command on its own machine means.
@@ -299,6 +332,18 @@ pub struct Verify {
     pub throttle: Option<NonZeroU64>,
     #[command(flatten)]
     pub target: Target,
+}
+
+#[derive(Args)]
+pub struct CloneNode {
+    /// A new or empty directory; on the node's file system, sealed segments take no space
+    #[arg(long, value_name = "DIR")]
+    pub to: PathBuf,
+    /// Bring back the records that the source has deleted and the node still has
+    #[arg(long)]
+    pub undelete: bool,
+    #[command(flatten)]
+    pub change: Change,
 }
 
 // An export cannot be taken back, so it never means the default directory.

@@ -3,7 +3,7 @@
 use kmirror_engine::export::{self, Options, Summary};
 
 use crate::arguments::Export;
-use crate::wording::count;
+use crate::wording::{count, shell_word};
 use crate::{output, run};
 
 pub fn export(arguments: Export) -> anyhow::Result<()> {
@@ -45,11 +45,4 @@ fn describe(summary: &Summary, dry_run: bool) -> Vec<String> {
     let notes = summary.notes.iter().map(|note| format!("  note: {note}"));
     let listeners = format!("Kafka's listeners: {}", summary.listeners.join(", "));
     [what, listeners].into_iter().chain(notes).collect()
-}
-
-fn shell_word(text: &str) -> String {
-    match text.chars().all(|letter| letter.is_alphanumeric() || "/._-".contains(letter)) {
-        true => text.into(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
-    }
 }

@@ -2,15 +2,19 @@
 
 mod arguments;
 mod check;
+mod clone;
 mod demo;
 mod describe;
 mod dump_log;
 mod export;
+mod logging;
+mod manual;
 mod mirrors;
 mod output;
 mod remote;
 mod report;
 mod run;
+mod systemd;
 mod user;
 mod verify;
 mod wording;
@@ -38,9 +42,12 @@ fn main() -> ExitCode {
         Command::List(arguments) => mirrors::list(&arguments),
         Command::Describe(arguments) => describe::describe(arguments),
         Command::Verify(arguments) => verify::verify(arguments),
+        Command::Clone(arguments) => clone::clone(&arguments),
         Command::User(command) => user::user(command),
         Command::Export(arguments) => export::export(arguments),
         Command::DumpLog(arguments) => dump_log::dump_log(&arguments),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::ManPages { to } => manual::man_pages(&to),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -43,8 +43,16 @@ impl Action {
     }
 }
 
+pub const DRY_RUN: &str = "This was a dry run; nothing was changed.";
+
 /// The lines of the report. Without a `mirror`, the change was to the node itself.
 pub fn of(outcome: &Outcome, action: Action, mirror: Option<&str>) -> Vec<String> {
+    let ending = outcome.dry_run.then(|| DRY_RUN.into());
+    body(outcome, action, mirror).into_iter().chain(ending).collect()
+}
+
+/// The same, as a part of a longer report.
+pub fn body(outcome: &Outcome, action: Action, mirror: Option<&str>) -> Vec<String> {
     let rows = &outcome.partitions[..];
     let mut lines = vec![headline(outcome, action, mirror)];
     if action.is_cutover() && !rows.is_empty() {
@@ -61,7 +69,6 @@ pub fn of(outcome: &Outcome, action: Action, mirror: Option<&str>) -> Vec<String
     }
     // Last, so that it is what stays on the screen.
     lines.extend(left(rows));
-    lines.extend(outcome.dry_run.then(|| "This was a dry run; nothing was changed.".into()));
     lines
 }
 

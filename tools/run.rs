@@ -6,19 +6,28 @@ use kmirror_engine::{Node, NodeConfig, Properties, Seed};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::arguments::{Home, Run};
+use crate::arguments::{Home, LogFormat, Run};
+use crate::{logging, systemd};
 
 pub fn run(arguments: Run) -> anyhow::Result<()> {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
-    abort_on_panic();
-    // Each client takes a descriptor. If the limit cannot be raised, the node works within it.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let format = arguments.log_format;
+    logging::init(format, arguments.log_level);
+    abort_on_panic(format);
+    // Clients take descriptors, and rings locked memory. The node says so if this is not enough.
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+    serve(arguments).inspect_err(|error| {
+        // Whatever collects the log gets JSON to the last line.
+        if format == LogFormat::Json {
+            tracing::error!("{error:#}");
+            std::process::exit(1);
+        }
+    })
+}
 
+fn serve(arguments: Run) -> anyhow::Result<()> {
     let mut properties = node_properties(arguments.home, arguments.overrides)?;
     let key = NodeConfig::own_listener_key(&properties);
     properties.extend(arguments.listen.map(|address| (key, address)));
@@ -38,7 +47,9 @@ pub fn run(arguments: Run) -> anyhow::Result<()> {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
+            () = systemd::supervise(&node) => {}
         }
+        systemd::stopping();
         tracing::info!("stopping");
         node.stop()?;
         tracing::info!("stopped; every log is synced");
@@ -60,10 +71,13 @@ fn load(path: Option<&Path>) -> anyhow::Result<Properties> {
 
 /// Tokio would end only the task, and leave a node that looks well and copies nothing. Recovery is
 /// built for a sudden end.
-fn abort_on_panic() {
+fn abort_on_panic(format: LogFormat) {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+        match format {
+            LogFormat::Text => report(panic),
+            LogFormat::Json => tracing::error!("{panic}"),
+        }
         std::process::abort();
     }));
 }

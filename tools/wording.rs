@@ -18,6 +18,14 @@ pub fn seconds(ms: u64) -> String {
     format!("{:.1} s", ms.div_ceil(100) as f64 / 10.0)
 }
 
+/// `text` as it has to be typed in a shell.
+pub fn shell_word(text: &str) -> String {
+    match text.chars().all(|letter| letter.is_alphanumeric() || "/._-".contains(letter)) {
+        true => text.into(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
 /// "a, b, c and 7 more".
 pub fn names(names: &[String]) -> String {
     match names.split_at(names.len().min(NAMED_MAX)) {

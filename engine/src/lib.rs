@@ -48,6 +48,7 @@ extern crate kmirror_determinism as tokio;
 mod simulation;
 
 pub mod check;
+pub mod clone;
 pub mod dump;
 pub mod export;
 mod node;
@@ -74,6 +75,7 @@ mod crash;
 #[cfg(any(test, feature = "internals"))]
 mod fuzz;
 mod id;
+mod limits;
 mod protocol;
 mod pulse;
 mod security;

@@ -92,7 +92,9 @@ impl Node {
     fn launch(config: NodeConfig, seed: Option<Seed>) -> Result<Self, Failure> {
         let seed = seed.map(check_seed).transpose()?;
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        let backend = choose_backend(config.backend)?;
+        let shards = config.shards.unwrap_or(Cores::allowed().map_err(Failure::Threads)?.count());
+        let backend = choose_backend(config.backend, shards)?;
+        crate::limits::check_files(config.client_sockets_max(), shards);
         let checked = server::check(&config)?;
         let directory = DataDirectory::open(&config.directory, config.segment_bytes)?;
         // A run without listeners says nothing about who may use the topics after an export.
@@ -198,11 +200,11 @@ fn check_seed(seed: Seed) -> Result<Seed, ConfigError> {
     Ok(Seed { config: config.properties, ..seed })
 }
 
-fn choose_backend(wanted: Option<Backend>) -> Result<Backend, Failure> {
+fn choose_backend(wanted: Option<Backend>, shards: usize) -> Result<Backend, Failure> {
     if wanted == Some(Backend::Epoll) {
         return Ok(Backend::Epoll);
     }
-    match Backend::probe_io_uring() {
+    match Backend::probe_io_uring(shards) {
         Ok(()) => Ok(Backend::IoUring),
         Err(refusal) if wanted.is_some() => Err(Failure::Threads(refusal)),
         Err(refusal) => {

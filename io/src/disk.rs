@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 /// The size of a file system, in bytes.
@@ -72,6 +72,19 @@ fn replace_with_mode(path: &Path, mut contents: impl Read, mode: u32) -> io::Res
     written.inspect_err(|_| _ = fs::remove_file(&temporary))?;
     fs::rename(&temporary, path)?;
     path.parent().map_or(Ok(()), sync)
+}
+
+/// Opens or creates a file that is to be changed in place, and returns its size too. One that has other
+/// hard links is first replaced by a copy, so that those keep what they have.
+pub fn open_to_change(path: &Path) -> io::Result<(File, u64)> {
+    let open = || File::options().read(true).write(true).create(true).truncate(false).open(path);
+    let file = open()?;
+    let metadata = file.metadata()?;
+    if metadata.nlink() <= 1 {
+        return Ok((file, metadata.len()));
+    }
+    replace_with_mode(path, file, metadata.mode() & 0o777)?;
+    Ok((open()?, metadata.len()))
 }
 
 /// Makes a file of `len` bytes whose blocks are allocated.

@@ -9,6 +9,7 @@ mod bus_error;
 pub mod disk;
 #[cfg(feature = "gssapi")]
 pub mod kerberos;
+pub mod limits;
 pub mod mailbox;
 mod mapped;
 #[cfg(feature = "simulation")]

@@ -21,7 +21,15 @@ use rustix::param::page_size;
 pub(crate) const BLOCK_SIZE: usize = 4096;
 
 fn map(file: &File, len: usize) -> io::Result<Arc<MmapRaw>> {
-    MmapOptions::new().len(len).map_raw_read_only(file).map(Arc::new)
+    MmapOptions::new().len(len).map_raw_read_only(file).map(Arc::new).map_err(|error| {
+        let advice = "raise vm.max_map_count, or the limit on addresses (ulimit -v)";
+        match error.kind() {
+            io::ErrorKind::OutOfMemory => {
+                io::Error::new(error.kind(), format!("{error}: {advice}"))
+            }
+            _ => error,
+        }
+    })
 }
 
 /// What a file held at one moment. Any thread may read it.
@@ -125,9 +133,7 @@ impl Appender {
     /// Opens or creates a file, keeps its first `len` bytes and erases the rest. No [`Frozen`] of the
     /// file may be alive that is longer than `len`.
     pub fn open(path: PathBuf, len: usize) -> io::Result<Self> {
-        let file =
-            OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path)?;
-        let size = file.metadata()?.len();
+        let (file, size) = crate::disk::open_to_change(&path)?;
         if size < len as u64 {
             return Err(io::Error::other(format!(
                 "the file has {size} bytes where {len} are expected"
@@ -261,6 +267,19 @@ mod tests {
             assert!(file.frozen()[..] == source[..end]);
         }
         assert!(std::fs::read(file.path()).unwrap() == source[..end]);
+    }
+
+    #[test]
+    fn another_name_of_the_file_keeps_what_it_had() {
+        let directory = tempfile::tempdir().unwrap();
+        let [own, other] = ["own", "other"].map(|name| directory.path().join(name));
+        std::fs::write(&other, "sealed").unwrap();
+        std::fs::hard_link(&other, &own).unwrap();
+        Appender::open(own.clone(), 4).unwrap().append(b"ing").unwrap();
+        assert_eq!(
+            [own, other].map(|it| std::fs::read_to_string(it).unwrap()),
+            ["sealing", "sealed"]
+        );
     }
 
     #[test]

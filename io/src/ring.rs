@@ -24,6 +24,10 @@ use crate::socket::SEND_PARTS_MAX;
 const SUBMISSION_ENTRIES: u32 = 256;
 /// A socket has one operation pending at most, so this is room for as many sockets on a shard.
 const COMPLETION_ENTRIES: u32 = 16_384;
+/// What a ring counts toward the limit on locked memory, on kernels that count it, rounded up.
+pub(crate) const LOCKED_KIB: usize = 320;
+/// The kernel takes a moment to give back the memory of a ring that has been closed.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 thread_local! {
@@ -38,8 +42,24 @@ fn settings() -> io_uring::Builder {
     settings
 }
 
-pub(crate) fn probe() -> io::Result<()> {
-    settings().build(SUBMISSION_ENTRIES).map(drop)
+/// Tries `build` again while the memory of earlier rings may be on its way back.
+fn when_released<T>(build: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
+    loop {
+        match build() {
+            Err(error)
+                if error.raw_os_error() == Some(libc::ENOMEM) && Instant::now() < deadline =>
+            {
+                std::thread::sleep(Duration::from_millis(10))
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+pub(crate) fn probe(count: usize) -> io::Result<()> {
+    let rings = (0..count).map(|_| when_released(|| settings().build(SUBMISSION_ENTRIES)));
+    rings.collect::<io::Result<Vec<_>>>().map(drop)
 }
 
 /// Runs `main`, which must shut every socket down before it returns.
@@ -47,7 +67,7 @@ pub(crate) fn block_on(main: impl Future<Output = ()>) -> io::Result<()> {
     let mut builder = tokio_uring::builder();
     builder.entries(SUBMISSION_ENTRIES).uring_builder(&settings());
     // Leaked unless it drains, a panic included: the kernel may still write to its buffers.
-    let runtime = mem::ManuallyDrop::new(tokio_uring::Runtime::new(&builder)?);
+    let runtime = mem::ManuallyDrop::new(when_released(|| tokio_uring::Runtime::new(&builder))?);
     runtime.block_on(async {
         main.await;
         let deadline = Instant::now() + DRAIN_TIMEOUT;

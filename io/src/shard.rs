@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::{ring, socket};
+use crate::{limits, ring, socket};
 
 /// As a main thread's. A build without optimization copies large futures on the stack.
 const STACK_BYTES: usize = 8 << 20;
@@ -25,15 +25,22 @@ thread_local! {
 }
 
 impl Backend {
-    /// Tries to set up a ring. The error says why the host refuses, and what would allow it.
-    pub fn probe_io_uring() -> io::Result<()> {
-        ring::probe().map_err(|error| {
-            let advice = match error.raw_os_error() {
-                Some(libc::EPERM | libc::EACCES) => {
-                    "a seccomp profile or kernel.io_uring_disabled forbids it"
+    /// Tries to set up a ring for each shard. The error says why the host refuses, and what would allow it.
+    pub fn probe_io_uring(shards: usize) -> io::Result<()> {
+        ring::probe(shards).map_err(|error| {
+            let advice = match (error.raw_os_error(), limits::locked_bytes_max()) {
+                (Some(libc::EPERM | libc::EACCES), _) => {
+                    "a seccomp profile or kernel.io_uring_disabled forbids it".into()
                 }
-                Some(libc::ENOMEM) => "raise the limit on locked memory (ulimit -l)",
-                _ => "it needs Linux 5.19 or later",
+                (Some(libc::ENOMEM), Some(limit)) => format!(
+                    "{shards} shards lock {} KiB, and all of this user's processes may lock {} KiB; \
+                     raise that (ulimit -l, or LimitMEMLOCK in a systemd unit)",
+                    shards * ring::LOCKED_KIB,
+                    limit >> 10
+                ),
+                (Some(libc::ENOMEM), None) => "the machine is short of memory".into(),
+                (Some(libc::EMFILE), _) => "raise the limit on open files (ulimit -n)".into(),
+                _ => "it needs Linux 5.19 or later, and no seccomp profile that hides it".into(),
             };
             io::Error::new(error.kind(), format!("io_uring is refused ({error}): {advice}"))
         })

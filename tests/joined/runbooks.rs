@@ -6,7 +6,7 @@ use std::process::Command;
 use kmirror_harness::{Scratch, assert_same_topic, run};
 
 use super::*;
-use crate::fixtures::{BINARY, numbered};
+use crate::fixtures::{BINARY, numbered, runbook};
 
 const TOPIC: &str = "orders";
 
@@ -36,14 +36,7 @@ impl<'a> Operator<'a> {
 
     /// Types the commands under `heading`, and returns the first that fails.
     fn follow(&mut self, heading: &str) -> Option<String> {
-        let section = include_str!("../../docs/runbooks.md")
-            .split("\n## ")
-            .find(|section| section.starts_with(heading))
-            .unwrap();
-        let lines: Vec<_> =
-            section.lines().filter_map(|line| line.trim().strip_prefix("kmirror ")).collect();
-        assert!(lines.len() >= 2);
-        for line in lines {
+        for line in runbook(heading) {
             let mut command = Command::new(BINARY);
             command
                 .current_dir(self.files.path())
@@ -82,6 +75,7 @@ fn the_runbooks_fail_over_fail_back_and_migrate() {
     let mut operator = Operator::new(&east, &west);
     assert_eq!(operator.follow("Start mirroring"), None);
     operator.node.as_ref().unwrap().wait_for_offset(TOPIC, 0, 10);
+    assert!(operator.follow("Rehearse a failover").unwrap().contains("has nothing to clone"));
     assert_eq!(operator.follow("The source is lost"), None);
     a.producer(&[]).send(TOPIC, 0, ["only on east"]);
     b.producer(&[]).send(TOPIC, 0, numbered(5));

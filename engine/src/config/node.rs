@@ -116,6 +116,12 @@ impl NodeConfig {
         properties.get(join::CONTROLLERS).map_or("listeners", |_| join::ADMIN_LISTENER)
     }
 
+    /// A client that is relayed to a stock broker takes two.
+    pub(crate) fn client_sockets_max(&self) -> usize {
+        let each = self.listeners.iter().map(|listener| 1 + usize::from(listener.relay.is_some()));
+        self.client_limits.connections_max * each.max().unwrap_or(0)
+    }
+
     /// As soon as one of the node's own listeners tells its clients apart, the ACLs hold on all of them.
     pub(crate) fn enforces_acls(&self) -> bool {
         self.listeners.iter().any(|listener| listener.relay.is_none() && listener.identifies())

@@ -16,8 +16,8 @@ use crate::id::TopicPartition;
 use crate::protocol::admin::{
     AddTopicsToMirror, AdminCall, AlterMirror, CreateMirror, Cut, DeleteMirror, DescribeMirrors,
     FollowVerification, Forward, LastMirroredOffsets, ListMirrors, Outcome, PartitionOutcome,
-    PauseMirror, RecoverMirror, Refusal, RemoveTopicsFromMirror, ReportShare, VerifyMirror,
-    to_json,
+    PauseMirror, RecoverMirror, Refusal, RemoveTopicsFromMirror, ReportShare, TakeSnapshot,
+    VerifyMirror, to_json,
 };
 use crate::server::Request;
 use crate::state::commands::{refuse, some_of};
@@ -186,6 +186,9 @@ async fn call<D: Destination>(
                 arrive(shared, recover::recover(shared, call, abandoned).await).await
             })
             .await
+        }
+        TakeSnapshot::KEY => {
+            serve(body, async |call: TakeSnapshot| shared.lock().await.snapshot(call).await).await
         }
         VerifyMirror::KEY => {
             serve(body, async |call: VerifyMirror| runs.start(shared, call).await).await

@@ -10,6 +10,7 @@
 mod acls;
 mod add;
 mod admin;
+mod clone;
 mod cutover;
 mod cuts;
 mod describe;
@@ -29,6 +30,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use clone::fail_over_clone;
 use kmirror_io::Pool;
 use kmirror_io::mailbox::{self, Receiver, Sender};
 use placement::Placement;

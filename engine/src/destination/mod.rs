@@ -20,7 +20,7 @@ use crate::acl::{Acls, Claim};
 use crate::config::{Pattern, Properties};
 use crate::id::{Id, TopicPartition};
 use crate::log::{Log, LogError, Loss, Outline};
-use crate::protocol::admin::{AdminCall, Refusal};
+use crate::protocol::admin::{AdminCall, Refusal, TakeSnapshot, TakenSnapshot};
 use crate::state::{Change, CutOrder};
 
 /// Why a change was not stored. It can be decided on anew.
@@ -118,6 +118,15 @@ pub trait Destination: Clone + 'static {
         _afresh: bool,
     ) -> Result<Vec<PathBuf>, LogError> {
         Ok(Vec::new())
+    }
+
+    /// Sets the files of a clone aside. The state must not change meanwhile.
+    async fn take_snapshot(&self, _: TakeSnapshot) -> Result<TakenSnapshot, Refusal> {
+        Err(Refusal(
+            "this node has joined a Kafka cluster, whose brokers hold the copy, so it has nothing to clone. \
+             For a drill, mirror that cluster to a standalone node and clone that one"
+                .into(),
+        ))
     }
 
     /// The topics as of now.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use kmirror_io::Frozen;
+use kmirror_io::{Frozen, disk};
 
 use super::error::{Failure, at};
 use crate::batch::{self, Batch, Header, NewRecord, ProducerIdMap};
@@ -134,7 +134,10 @@ impl Partition {
         self.segments.iter().try_for_each(|(base, segment)| {
             let path = directory.join(format!("{base:020}.log"));
             match segment {
-                Segment::Linked(original) => fs::hard_link(original, &path),
+                // Kafka changes segments in place, so it must not get one that a clone shares.
+                Segment::Linked(original) => {
+                    disk::open_to_change(original).and_then(|_| fs::hard_link(original, &path))
+                }
                 Segment::Written(bytes) => fs::write(&path, bytes),
             }
             .map_err(at("create", &path))

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::contents::Summary;
+use super::contents::{Contents, Summary};
 use super::error::{Context, LogError};
 use super::files::Unsynced;
+use crate::id::Id;
 
 /// Padding keeps the file's size from changing, which makes its sync cheaper.
 const SIZE_STEP: usize = 1024;
@@ -34,6 +35,18 @@ fn path(directory: &Path, sequence: u64) -> PathBuf {
 }
 
 impl Checkpoint {
+    pub(super) fn of(contents: &Contents, topic_id: Id, sequence: u64) -> Self {
+        let (sealed_count, aborted_count) = contents.needed_counts();
+        Self {
+            sequence,
+            topic_id: topic_id.to_string(),
+            sealed_count,
+            aborted_count,
+            first_sealed: contents.first_needed(),
+            summary: contents.summary.clone(),
+        }
+    }
+
     /// The newest checkpoint that is whole.
     pub(super) fn read(directory: &Path) -> Result<Option<Self>, LogError> {
         let mut found = Vec::new();

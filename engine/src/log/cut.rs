@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::ControlFlow;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -193,14 +194,7 @@ impl Log {
             .into();
         // A marker that is cut opens its transaction again, and only reading says where that began.
         if now.unfinished_from.is_none_or(|from| from > end) && now.has_markers {
-            open = OpenTransactions::load(directory, base)?;
-            self.scan_stored(base..end, |batch| {
-                open.add(
-                    &batch.header,
-                    batch.outcome().map_err(|cause| self.damaged_batch(&batch.header, &cause))?,
-                );
-                Ok(ControlFlow::Continue(()))
-            })?;
+            open = self.open_after(base..end)?;
         }
         let mut summary = Summary {
             end_offset: end,
@@ -289,8 +283,10 @@ pub(super) fn cut_files(
     let path = files::segment_file(directory, base, files::LOG);
     let shorten = || {
         let file = File::options().read(true).write(true).open(&path)?;
-        match file.metadata()?.len() > active.size as u64 {
-            true if in_place => {
+        let metadata = file.metadata()?;
+        match metadata.len() > active.size as u64 {
+            // A snapshot may have a link to it.
+            true if in_place && metadata.nlink() == 1 => {
                 file.set_len(active.size as u64).and_then(|()| disk::sync_file(&file))
             }
             true => disk::replace(&path, file.take(active.size as u64)),

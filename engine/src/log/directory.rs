@@ -1,4 +1,5 @@
-//! The data directory: its lock, its format version, its cluster ID, and its end in an export.
+//! The data directory: its lock, its format version, its cluster ID, its start as a clone and its
+//! end in an export.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::ErrorKind;
@@ -10,7 +11,7 @@ use kmirror_io::disk;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Context, LogError};
-use super::{Log, LogSettings, files, index, saving};
+use super::{Log, LogSettings, files, index, saving, snapshot};
 use crate::id::{Id, TopicPartition};
 
 const FORMAT_VERSION: u32 = 1;
@@ -18,8 +19,10 @@ const IDENTITY_FILE: &str = "kmirror.json";
 /// `kmirror user add` can make it before the first start.
 pub const USERS_DIRECTORY: &str = "users";
 const LOCK_FILE: &str = ".lock";
+/// The root of a file system has it.
+const LOST_AND_FOUND: &str = "lost+found";
 /// It is there if the node enforced its ACLs when it last ran. Being empty, it fits on a full disk.
-const GUARDED_FILE: &str = "kmirror.guarded";
+pub(super) const GUARDED_FILE: &str = "kmirror.guarded";
 /// Where an export builds Kafka's directory.
 const STAGING_DIRECTORY: &str = "kmirror.exporting";
 /// Space that is set aside, so that a failover works even if another program has filled the disk.
@@ -50,6 +53,10 @@ pub enum DirectoryError {
          and says how to start Kafka. A node needs another directory", .0.display()
     )]
     Exported(PathBuf),
+    #[error("{} is a clone that was interrupted; run `kmirror clone` to it again, or delete it", .0.display())]
+    Unfinished(PathBuf),
+    #[error("{} is not empty (it holds {entry:?}); a clone needs a new or an empty directory", path.display())]
+    Occupied { path: PathBuf, entry: String },
     #[error(transparent)]
     Disk(#[from] LogError),
 }
@@ -67,6 +74,32 @@ struct Identity {
     cluster_id: Id,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     exported: bool,
+    /// A clone that has not been failed over yet would go on mirroring.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    unfinished: bool,
+}
+
+impl Identity {
+    fn new(cluster_id: Id) -> Self {
+        Self { format_version: FORMAT_VERSION, cluster_id, exported: false, unfinished: false }
+    }
+
+    /// That of `directory`, if it has one.
+    fn read(directory: &Path) -> Result<Option<Self>, DirectoryError> {
+        let path = directory.join(IDENTITY_FILE);
+        match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            other => parse_identity(&path, &other.context("read", &path)?).map(Some),
+        }
+    }
+
+    fn write(self, directory: &Path) -> Result<Self, LogError> {
+        let path = directory.join(IDENTITY_FILE);
+        let json = serde_json::to_string_pretty(&self).expect("the identity is plain data");
+        disk::replace(&path, format!("{json}\n").as_bytes()).context("write", &path)?;
+        // The directory itself may be new.
+        disk::sync_file_system(&path).context("sync", &path).map(|()| self)
+    }
 }
 
 /// A data directory, locked for as long as a handle to it lives.
@@ -116,38 +149,33 @@ impl DataDirectory {
 
     fn lock(path: &Path, segment_bytes: usize) -> Result<Self, DirectoryError> {
         let path = path.canonicalize().context("open", path)?;
-        let identity_path = path.join(IDENTITY_FILE);
-        if !identity_path.exists() {
+        if !path.join(IDENTITY_FILE).exists() {
             check_unused(&path)?;
         }
-        let lock_path = path.join(LOCK_FILE);
-        let lock = OpenOptions::new()
-            .append(true)
-            .create(true)
-            .open(&lock_path)
-            .context("open", &lock_path)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => return Err(DirectoryError::InUse(path)),
-            other => other.map_err(Into::into).context("lock", &lock_path)?,
-        }
+        let lock = take_lock(&path)?;
         // A process that was killed has left changes in the page cache. Recovery finds them and acts
         // on them, so a power loss must not take them back. The error may be another program's.
         if let Err(error) = disk::sync_file_system(&path) {
             tracing::warn!("cannot sync the file system of {}: {error}", path.display());
         }
-        let Identity { cluster_id, exported, .. } = match fs::read(&identity_path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                write_identity(&identity_path, Id::random(), false)?
-            }
-            other => parse_identity(&identity_path, &other.context("read", &identity_path)?)?,
+        let identity = match Identity::read(&path)? {
+            Some(identity) if identity.unfinished => return Err(DirectoryError::Unfinished(path)),
+            Some(identity) => identity,
+            None => Identity::new(Id::random()).write(&path)?,
         };
-        Ok(Self {
+        // With their links, the active segments would have to be copied before they are appended to.
+        files::remove_directory(&path.join(snapshot::DIRECTORY))?;
+        Ok(Self::new(path, &identity, lock, segment_bytes))
+    }
+
+    fn new(path: PathBuf, identity: &Identity, lock: File, segment_bytes: usize) -> Self {
+        Self {
             path,
-            cluster_id,
-            exported,
+            cluster_id: identity.cluster_id,
+            exported: identity.exported,
             settings: Arc::new(LogSettings { segment_bytes, space: Default::default() }),
             lock: Arc::new(Lock(lock)),
-        })
+        }
     }
 
     /// Whether there are other handles to it.
@@ -183,9 +211,12 @@ impl DataDirectory {
 
     /// Whether the disk is so full that hidden segments should go early. It waits for the disk.
     pub fn is_short(&self) -> bool {
-        disk::usage(&self.path).is_ok_and(|usage| {
-            usage.free < (usage.total / 20).clamp(SHORT_BYTES_MIN, SHORT_BYTES_MAX)
-        })
+        disk::usage(&self.path).is_ok_and(|usage| usage.free < Self::short_below(&usage))
+    }
+
+    /// With less than this free, a disk [is short](Self::is_short).
+    pub fn short_below(usage: &disk::Usage) -> u64 {
+        (usage.total / 20).clamp(SHORT_BYTES_MIN, SHORT_BYTES_MAX)
     }
 
     /// Gives up the space that was set aside, if the disk is nearly full. It waits for the disk.
@@ -231,6 +262,49 @@ impl DataDirectory {
     }
 }
 
+/// The steps of a clone. Each waits for the disk.
+impl DataDirectory {
+    /// The cluster ID of the node whose directory is at `path`, if any. It takes no lock.
+    pub fn cluster_at(path: &Path) -> Result<Option<Id>, DirectoryError> {
+        Ok(Identity::read(path)?.map(|identity| identity.cluster_id))
+    }
+
+    /// Refuses a directory that holds anything but an interrupted clone.
+    pub fn check_vacant(path: &Path) -> Result<(), DirectoryError> {
+        let entry = match Identity::read(path)? {
+            Some(identity) => (!identity.unfinished).then(|| IDENTITY_FILE.into()),
+            None if !path.exists() => None,
+            None => list_contents(path)?.first().map(|it| it.file_name().to_string_lossy().into()),
+        };
+        entry.map_or(Ok(()), |entry| Err(DirectoryError::Occupied { path: path.into(), entry }))
+    }
+
+    /// Locks and empties a directory that is vacant. No node starts in it until [`Self::finish_clone`].
+    pub fn begin_clone(
+        path: &Path,
+        cluster_id: Id,
+        segment_bytes: usize,
+    ) -> Result<Self, DirectoryError> {
+        let lock = take_lock(path)?;
+        Self::check_vacant(path)?;
+        remove_contents(path)?;
+        let identity = Identity { unfinished: true, ..Identity::new(cluster_id) }.write(path)?;
+        Ok(Self::new(path.into(), &identity, lock, segment_bytes))
+    }
+
+    /// Makes all of a clone durable, and then lets a node start in it.
+    pub fn finish_clone(&self) -> Result<(), LogError> {
+        disk::sync_file_system(&self.path).context("sync", &self.path)?;
+        Identity::new(self.cluster_id).write(&self.path).map(drop)
+    }
+
+    /// Empties the directory of a clone that has failed.
+    pub fn abandon_clone(&self) -> Result<(), LogError> {
+        remove_contents(&self.path)?;
+        [IDENTITY_FILE, LOCK_FILE].iter().try_for_each(|name| files::remove(&self.path.join(name)))
+    }
+}
+
 /// The steps of an export. Each waits for the disk.
 impl DataDirectory {
     pub fn is_exported(&self) -> bool {
@@ -248,7 +322,7 @@ impl DataDirectory {
 
     /// From here on, no node starts in this directory.
     pub fn mark_exported(&mut self) -> Result<(), LogError> {
-        write_identity(&self.path.join(IDENTITY_FILE), self.cluster_id, true)?;
+        Identity { exported: true, ..Identity::new(self.cluster_id) }.write(&self.path)?;
         self.exported = true;
         Ok(())
     }
@@ -293,7 +367,7 @@ impl Log {
 fn check_unused(path: &Path) -> Result<(), DirectoryError> {
     for entry in fs::read_dir(path).context("list", path)? {
         let entry = entry.context("list", path)?.file_name().to_string_lossy().into_owned();
-        if !([LOCK_FILE, USERS_DIRECTORY, "lost+found"].contains(&&*entry)
+        if !([LOCK_FILE, USERS_DIRECTORY, LOST_AND_FOUND].contains(&&*entry)
             || entry.starts_with(IDENTITY_FILE))
         {
             return Err(DirectoryError::Foreign { path: path.into(), entry });
@@ -302,13 +376,30 @@ fn check_unused(path: &Path) -> Result<(), DirectoryError> {
     Ok(())
 }
 
-fn write_identity(path: &Path, cluster_id: Id, exported: bool) -> Result<Identity, LogError> {
-    let identity = Identity { format_version: FORMAT_VERSION, cluster_id, exported };
-    let json = serde_json::to_string_pretty(&identity).expect("the identity is plain data");
-    disk::replace(path, format!("{json}\n").as_bytes()).context("write", path)?;
-    // The directory itself may be new.
-    disk::sync_file_system(path).context("sync", path)?;
-    Ok(identity)
+fn take_lock(directory: &Path) -> Result<File, DirectoryError> {
+    let path = directory.join(LOCK_FILE);
+    let lock = OpenOptions::new().append(true).create(true).open(&path).context("open", &path)?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => return Err(DirectoryError::InUse(directory.into())),
+        other => other.map_err(Into::into).context("lock", &path)?,
+    }
+    Ok(lock)
+}
+
+/// What `directory` holds besides its lock and its identity.
+fn list_contents(directory: &Path) -> Result<Vec<fs::DirEntry>, LogError> {
+    let entries = fs::read_dir(directory).and_then(Iterator::collect);
+    let mut entries: Vec<_> = entries.context("list", directory)?;
+    let own = [LOCK_FILE, LOST_AND_FOUND, IDENTITY_FILE, &format!("{IDENTITY_FILE}.tmp")];
+    entries.retain(|entry| own.iter().all(|name| entry.file_name() != **name));
+    Ok(entries)
+}
+
+fn remove_contents(directory: &Path) -> Result<(), LogError> {
+    list_contents(directory)?.iter().try_for_each(|entry| match entry.path() {
+        path if path.is_dir() => files::remove_directory(&path),
+        path => files::remove(&path),
+    })
 }
 
 fn parse_identity(path: &Path, json: &[u8]) -> Result<Identity, DirectoryError> {

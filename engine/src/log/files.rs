@@ -1,10 +1,12 @@
 //! The names of a log's files, and writes that are made durable later.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+
+use kmirror_io::disk;
 
 use super::error::{Context, LogError};
 
@@ -87,8 +89,7 @@ impl Unsynced {
         bytes: &[u8],
     ) -> Result<(), LogError> {
         let write = || {
-            let file = OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
-            let size = file.metadata()?.len();
+            let (file, size) = disk::open_to_change(path)?;
             file.write_all_at(bytes, position)?;
             let end = position + bytes.len() as u64;
             if size > end {

@@ -239,21 +239,35 @@ pub(super) fn last_where<E: Copy>(entries: &[E], before: impl Fn(&E) -> bool) ->
     entries[..entries.partition_point(before)].last().copied()
 }
 
+/// The files that a segment can have. The log is last, so that a removal leaves no index without it.
+pub(super) const EXTENSIONS: [&str; 5] = [
+    OffsetEntry::EXTENSION,
+    TimeEntry::EXTENSION,
+    Aborted::EXTENSION,
+    super::transactions::EXTENSION,
+    files::LOG,
+];
+
 /// Removes all files of a segment.
 pub(super) fn remove_segment(directory: &Path, base: i64) -> Result<(), LogError> {
-    // The log goes last, so that a crash leaves no index without it.
-    [
-        OffsetEntry::EXTENSION,
-        TimeEntry::EXTENSION,
-        Aborted::EXTENSION,
-        super::transactions::EXTENSION,
-        files::LOG,
-    ]
-    .iter()
-    .try_for_each(|extension| files::remove(&files::segment_file(directory, base, extension)))
+    let remove = |extension| files::remove(&files::segment_file(directory, base, extension));
+    EXTENSIONS.into_iter().try_for_each(remove)
 }
 
 impl ActiveSegment {
+    /// Writes all indexes of a segment that is complete.
+    pub(super) fn store_indexes(
+        &mut self,
+        directory: &Path,
+        unsynced: &mut Unsynced,
+    ) -> Result<(), LogError> {
+        self.index_latest();
+        self.offsets.store(directory, self.base_offset, unsynced)?;
+        self.times.store(directory, self.base_offset, unsynced)?;
+        // Even if it is empty, since it may have to replace an old one.
+        self.aborted.store(directory, self.base_offset, unsynced)
+    }
+
     /// Makes the index files end with what is stored of them.
     pub(super) fn trim_indexes(&self, directory: &Path) -> Result<(), LogError> {
         self.offsets.trim_file(directory, self.base_offset)?;

@@ -3,7 +3,7 @@
 //! The result takes the old one's place as a compacted segment does. All of this waits for the disk.
 
 use std::collections::HashMap;
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
 use tokio::sync::OwnedMutexGuard;
@@ -122,13 +122,7 @@ impl Log {
         if before.start >= base || base <= self.bounds().start {
             return OpenTransactions::load(&self.directory, base);
         }
-        let mut open = OpenTransactions::load(&self.directory, before.start)?;
-        self.scan_stored(before, |batch| {
-            let outcome =
-                batch.outcome().map_err(|cause| self.damaged_batch(&batch.header, &cause));
-            open.add(&batch.header, outcome?);
-            Ok(ControlFlow::Continue(()))
-        })?;
+        let open = self.open_after(before)?;
         open.store(&self.directory, base).map(|()| open)
     }
 }

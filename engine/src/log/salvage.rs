@@ -2,7 +2,6 @@
 //!
 //! Zeroes stand in for what is gone. No reader takes them for a batch, and a repair finds them as a hole.
 
-use std::fs::File;
 use std::path::Path;
 
 use kmirror_io::disk;
@@ -74,8 +73,8 @@ pub(super) fn salvage(directory: &Path, topic_id: Id) -> Result<bool, LogError> 
     for (Damage { segment, extension, what, .. }, size) in losses {
         let path = files::segment_file(directory, segment, &extension);
         tracing::error!("{} is damaged: {what}", path.display());
-        let file = File::options().append(true).create(true).open(&path);
-        file.and_then(|file| file.set_len(size)).and(disk::sync(&path)).context("pad", &path)?;
+        let padded = disk::open_to_change(&path).and_then(|(file, _)| file.set_len(size));
+        padded.and(disk::sync(&path)).context("pad", &path)?;
     }
     disk::sync(directory).context("sync", directory).map(|()| true)
 }

@@ -114,16 +114,7 @@ impl<'a> Job<'a> {
         if thoroughness == Thoroughness::Complete {
             contents.summary.active.index_latest();
         }
-        let (sealed_count, aborted_count) = contents.needed_counts();
-        let checkpoint = Checkpoint {
-            sequence: durable.sequence + 1,
-            topic_id: log.topic_id.to_string(),
-
-            sealed_count,
-            aborted_count,
-            first_sealed: contents.first_needed(),
-            summary: contents.summary.clone(),
-        };
+        let checkpoint = Checkpoint::of(&contents, log.topic_id, durable.sequence + 1);
         let (revision, outcome) = (contents.revision, contents.check_writes());
         Self { log, durable, checkpoint, revision, unsynced: Unsynced::default(), outcome }
     }

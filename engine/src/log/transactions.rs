@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::ErrorKind;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
 use kmirror_io::disk;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Context, LogError};
-use super::files;
 use super::index::Aborted;
+use super::{Log, files};
 use crate::batch::{Header, Outcome};
 use crate::protocol::admin::to_json;
 
@@ -117,6 +118,20 @@ impl OpenTransactions {
             read => serde_json::from_slice(&read.context("read", &path)?)
                 .map_err(|cause| LogError::damaged(&path, cause)),
         }
+    }
+}
+
+impl Log {
+    /// Those that are open after the batches at `offsets`, which start a segment. It waits for the disk.
+    pub(super) fn open_after(&self, offsets: Range<i64>) -> Result<OpenTransactions, LogError> {
+        let mut open = OpenTransactions::load(&self.directory, offsets.start)?;
+        self.scan_stored(offsets, |batch| {
+            let outcome =
+                batch.outcome().map_err(|cause| self.damaged_batch(&batch.header, &cause));
+            open.add(&batch.header, outcome?);
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(open)
     }
 }
 

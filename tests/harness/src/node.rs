@@ -98,7 +98,14 @@ impl NodeBuilder {
     }
 
     /// Starts the node and waits until it listens.
-    pub fn start(mut self) -> Node {
+    pub fn start(self) -> Node {
+        let mut node = self.prepare();
+        node.start();
+        node
+    }
+
+    /// A node that has not been started, and whose data directory does not exist yet.
+    pub fn prepare(mut self) -> Node {
         let scratch = Scratch::create_in(&self.base_dir);
         fs::create_dir(scratch.path().join(DISK)).expect("create the node's directory");
         let mount = self.disk_mebibytes.map(|mebibytes| mount_disk(scratch.path(), mebibytes));
@@ -109,9 +116,7 @@ impl NodeBuilder {
         }
         let port = Port::reserve();
         let address = self.listen.clone().unwrap_or_else(|| port.address().to_owned());
-        let mut node = Node { process: None, mount, address, _port: port, settings: self, scratch };
-        node.start();
-        node
+        Node { process: None, mount, address, _port: port, settings: self, scratch }
     }
 }
 

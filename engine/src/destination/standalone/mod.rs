@@ -5,6 +5,7 @@ mod acls;
 pub mod fuzz;
 mod offsets;
 mod registry;
+mod snapshot;
 mod table;
 mod upkeep;
 
@@ -25,8 +26,10 @@ use super::{Catalog, Commit, Destination, Held, OffsetKey, Topic, TopicSpec, Wis
 use crate::acl::{Acls, Claim};
 use crate::config::TopicConfig;
 use crate::id::{Id, TopicPartition, is_internal};
+use crate::limits;
 use crate::log::{self, DataDirectory, Log, LogError, Loss, Outline, Thoroughness};
 use crate::protocol::OFFSETS_TOPIC;
+use crate::protocol::admin::{Refusal, TakeSnapshot, TakenSnapshot};
 use crate::state::{Change, CutOrder, STATE_TOPIC, State};
 
 const STATE_TOPIC_ID: Id = Id(Uuid::from_bytes(*b"kmirror: mirrors"));
@@ -117,6 +120,14 @@ impl Standalone {
     fn open_topics(&self, specs: Vec<TopicSpec>, retries: bool) {
         let mut catalog = Catalog::clone(&self.catalog());
         let mut opened = Vec::new();
+        let count = |name| catalog.topic(name).map_or(0, |known| known.partitions.len());
+        let added: usize =
+            specs.iter().map(|it| (it.partitions as usize).saturating_sub(count(&it.name))).sum();
+        if added > 0 {
+            limits::check_maps(
+                added + catalog.topics().map(|it| it.partitions.len()).sum::<usize>(),
+            );
+        }
         for spec in specs {
             let known = catalog.topic(&spec.name).cloned();
             let partition = |index| match known.as_ref().and_then(|topic| topic.partition(index)) {
@@ -213,6 +224,11 @@ impl Destination for Standalone {
             saved
         };
         self.pool.run(reopen).await
+    }
+
+    async fn take_snapshot(&self, call: TakeSnapshot) -> Result<TakenSnapshot, Refusal> {
+        let standalone = self.clone();
+        self.pool.run(move || standalone.snapshot(call)).await
     }
 
     async fn append_state(&self, changes: &[Change]) -> Result<(), LogError> {

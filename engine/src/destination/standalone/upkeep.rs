@@ -11,7 +11,7 @@ use super::table::Table;
 use crate::clock;
 use crate::config::{NodeConfig, TopicConfig};
 use crate::destination::Destination;
-use crate::log::{self, Log, LogError, Thoroughness};
+use crate::log::{self, Log, LogError, Snapshot, Thoroughness};
 
 /// Tells the work in the pool to end, once the task that has started it is dropped.
 struct StopOnDrop(Arc<AtomicBool>);
@@ -88,6 +88,7 @@ impl Standalone {
         let now_ms = clock::now_ms();
         let mut errors =
             self.for_each_log(|log, topic| log.apply_retention(topic.retention, delay_ms, now_ms));
+        errors.extend(Snapshot::sweep(&self.directory, now_ms).err());
         if self.directory.is_short() {
             // What the source has deleted is worth less than what it has not. The oldest goes first.
             let logs = self.logs();

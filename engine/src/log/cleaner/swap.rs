@@ -78,17 +78,12 @@ impl Rewrite {
 
     /// Writes the indexes, and makes everything durable.
     pub(in crate::log) fn finish(mut self) -> Result<Self, LogError> {
-        let (directory, base, mut unsynced) =
-            (&self.directory, self.offsets.start, Unsynced::default());
+        let (directory, mut unsynced) = (&self.directory, Unsynced::default());
         self.file
             .flush()
             .and_then(|()| disk::sync_file(self.file.get_ref()))
             .context("write", directory)?;
-        self.segment.index_latest();
-        self.segment.offsets.store(directory, base, &mut unsynced)?;
-        self.segment.times.store(directory, base, &mut unsynced)?;
-        // Even if it is empty, since it has to replace the old one.
-        self.segment.aborted.store(directory, base, &mut unsynced)?;
+        self.segment.store_indexes(directory, &mut unsynced)?;
         unsynced.add(&self.log.directory);
         unsynced.0.iter().try_for_each(|path| disk::sync(path).context("sync", path))?;
         Ok(self)

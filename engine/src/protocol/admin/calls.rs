@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
 
-use super::AdminCall;
+use super::{AdminCall, TakeSnapshot, TakenSnapshot};
 use crate::config::{Pattern, Properties};
 use crate::state::{AbortedTransaction, LostRange, PartitionState, StartFrom};
 
@@ -37,6 +37,7 @@ calls! {
     12_801 Forward -> String;
     12_802 VerifyMirror -> Verification;
     12_803 FollowVerification -> Verification;
+    12_805 TakeSnapshot -> TakenSnapshot;
 }
 
 /// Asks another node of the same cluster about the partitions that it copies.

@@ -4,6 +4,7 @@
 //! no API keys, so they use a private range.
 
 mod calls;
+mod snapshot;
 
 use std::marker::PhantomData;
 
@@ -15,6 +16,7 @@ use kafka_protocol::protocol::{
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+pub use snapshot::*;
 
 /// A request to a node's coordinator.
 pub trait AdminCall: Serialize + DeserializeOwned + Sync + 'static {

@@ -1,0 +1,18 @@
+//! The limits that the kernel puts on this process. `None` means that there is none, or that it is hidden.
+
+use rustix::process::{Resource, getrlimit};
+
+/// How many files and sockets can be open.
+pub fn files_max() -> Option<u64> {
+    getrlimit(Resource::Nofile).current
+}
+
+/// How many memory maps there can be.
+pub fn maps_max() -> Option<u64> {
+    std::fs::read_to_string("/proc/sys/vm/max_map_count").ok()?.trim().parse().ok()
+}
+
+/// How much memory all processes of this user can lock.
+pub(crate) fn locked_bytes_max() -> Option<u64> {
+    getrlimit(Resource::Memlock).current
+}
