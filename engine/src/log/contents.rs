@@ -156,7 +156,7 @@ pub(super) struct Summary {
     pub(super) complete: Option<Complete>,
     /// Whether the copy has ever caught up with its present source.
     pub(super) was_complete: bool,
-    /// The segments below this offset were hidden when the log was last failed over.
+    /// The records below this offset were hidden when the log was last failed over.
     pub(super) mirrored_start: i64,
     /// Since when each segment has been wholly below the log start, by base offset.
     pub(super) hidden_since: BTreeMap<i64, i64>,

@@ -78,9 +78,7 @@ impl Writer {
         let mut contents = self.log.contents();
         if !contents.summary.own && contents.tail.is_none() {
             (contents.summary.own, contents.summary.positioned) = (true, true);
-            let first = contents.sealed_from(contents.summary.start_offset).first();
-            contents.summary.mirrored_start =
-                first.map_or(contents.summary.active.base_offset, |first| first.base_offset);
+            contents.summary.mirrored_start = contents.summary.start_offset;
             contents.raise_epoch(EPOCH_STEP);
         }
     }

@@ -324,9 +324,10 @@ fn what_the_source_has_deleted_stays_for_the_delay_even_after_a_failover() {
 
     rig.log.blocking_writer().end_mirroring();
     rig.log.blocking_writer().open_for_writes().unwrap();
-    assert_eq!((segments(&rig, 11_000), rig.log.bounds().start), (vec![0, 36], 36));
+    assert_eq!((segments(&rig, 11_000), rig.log.bounds().start), (vec![0, 9, 36], 36));
     rig.restart();
-    assert_eq!((segments(&rig, 14_999), segments(&rig, 15_000)), (vec![0, 36], vec![36]));
+    assert_eq!((segments(&rig, 14_999), segments(&rig, 15_000)), (vec![0, 9, 36], vec![9, 36]));
+    assert_eq!(segments(&rig, 16_000), [36]);
 }
 
 #[derive(Clone, Debug)]
