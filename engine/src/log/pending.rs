@@ -1,10 +1,10 @@
 //! The batches of a tail that its replicas lack. They are in memory, under a limit for the whole node.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 
 use super::ReadRequest;
 use crate::batch;
@@ -20,10 +20,29 @@ const ALL_BYTES_CEILING: usize = 4 * ALL_BYTES_MAX;
 const SHARE_BYTES_MIN: usize = 64 << 10;
 /// A follower's default `replica.fetch.max.bytes`, so that it gets one piece at a time, without a copy.
 const PIECE_BYTES: usize = 1 << 20;
+/// The allocator gives large pieces back to the kernel, and fresh pages cost a quarter of a node's CPU.
+const SPARES_MAX: usize = 64;
 
 /// What all tails of a node hold. Each has a clone.
 #[derive(Clone, Default)]
-pub(super) struct Total(Arc<AtomicUsize>);
+pub(super) struct Total(Arc<Held>);
+
+#[derive(Default)]
+struct Held {
+    bytes: AtomicUsize,
+    spares: Mutex<Vec<BytesMut>>,
+}
+
+impl Total {
+    fn spares(&self) -> MutexGuard<'_, Vec<BytesMut>> {
+        self.0.spares.lock().expect("no thread panics under this lock")
+    }
+}
+
+/// Whether a piece of this length gets a buffer of the size that is used again.
+fn is_whole(len: usize) -> bool {
+    (PIECE_BYTES / 4 * 3..=PIECE_BYTES).contains(&len)
+}
 
 pub(super) struct Pending {
     total: Total,
@@ -39,21 +58,39 @@ impl Pending {
         Self { total, pieces: VecDeque::new(), bytes: 0, held_from }
     }
 
+    /// An empty buffer for a piece of `len` bytes.
+    pub(super) fn buffer(&self, len: usize) -> BytesMut {
+        match is_whole(len) {
+            true => {
+                self.total.spares().pop().unwrap_or_else(|| BytesMut::with_capacity(PIECE_BYTES))
+            }
+            false => BytesMut::with_capacity(len),
+        }
+    }
+
     pub(super) fn push(&mut self, end: i64, piece: Bytes) {
         self.bytes += piece.len();
-        self.total.0.fetch_add(piece.len(), Ordering::Relaxed);
+        self.total.0.bytes.fetch_add(piece.len(), Ordering::Relaxed);
         self.pieces.push_back((end, piece));
     }
 
     pub(super) fn release(&mut self, offset: i64) {
         while let Some((end, piece)) = self.pieces.pop_front_if(|(end, _)| *end <= offset) {
             (self.held_from, self.bytes) = (end, self.bytes - piece.len());
-            self.total.0.fetch_sub(piece.len(), Ordering::Relaxed);
+            self.total.0.bytes.fetch_sub(piece.len(), Ordering::Relaxed);
+            if is_whole(piece.len())
+                && let Ok(mut spare) = piece.try_into_mut()
+                && let mut spares = self.total.spares()
+                && spares.len() < SPARES_MAX
+            {
+                spare.clear();
+                spares.push(spare);
+            }
         }
     }
 
     fn is_past(&self, all_bytes: usize) -> bool {
-        self.total.0.load(Ordering::Relaxed) >= all_bytes
+        self.total.0.bytes.load(Ordering::Relaxed) >= all_bytes
     }
 
     fn share(&self) -> usize {
@@ -149,6 +186,23 @@ mod tests {
     }
 
     #[test]
+    fn a_piece_is_used_again_unless_somebody_still_reads_it() {
+        let mut pending = Pending::new(Total::default(), 0);
+        let [read, unread] = [1, 2].map(|end| {
+            let mut piece = pending.buffer(PIECE_BYTES);
+            piece.resize(PIECE_BYTES, end);
+            let piece = piece.freeze();
+            pending.push(end.into(), piece.clone());
+            piece
+        });
+        let address = unread.as_ptr();
+        drop(unread);
+        pending.release(2);
+        let [first, second] = [(); 2].map(|()| pending.buffer(PIECE_BYTES));
+        assert!(first.is_empty() && first.as_ptr() == address && second.as_ptr() != read.as_ptr());
+    }
+
+    #[test]
     fn stalled_replicas_bound_the_memory_and_stop_no_other_partition() {
         let total = Total::default();
         let mut all: Vec<_> = (0..2000).map(|_| Pending::new(total.clone(), 0)).collect();
@@ -166,6 +220,6 @@ mod tests {
         (0..1024).for_each(|_| all[1].push(1, zeros.clone()));
         assert!(all[0].is_full() && all[0].piece_bytes() == 0);
         drop(all);
-        assert_eq!(total.0.load(Ordering::Relaxed), 0);
+        assert_eq!(total.0.bytes.load(Ordering::Relaxed), 0);
     }
 }

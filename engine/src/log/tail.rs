@@ -227,13 +227,15 @@ impl Log {
     }
 
     pub(super) fn append_to_tail(&self, bytes: &[u8], batches: &[Appended]) {
-        let bytes = Bytes::copy_from_slice(bytes);
+        let buffer = self.contents().tail.as_ref().map(|tail| tail.pending.buffer(bytes.len()));
+        let mut piece = buffer.unwrap_or_default();
+        piece.extend_from_slice(bytes);
         let contents = &mut *self.contents();
         let from = contents.summary.end_offset;
         batches.iter().for_each(|batch| contents.summary.add(batch));
         let active = &mut contents.summary.active;
         (active.offsets, active.times, active.aborted) = Default::default();
-        contents.with_tail(|tail, summary| tail.add(summary, from, batches, bytes));
+        contents.with_tail(|tail, summary| tail.add(summary, from, batches, piece.freeze()));
         contents.changed();
     }
 
