@@ -51,6 +51,20 @@ fn batch_path(criterion: &mut Criterion) {
     }
 }
 
+fn checksums(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("crc");
+    for size in VALUE_SIZES {
+        let bytes = vec![b'x'; size];
+        group.throughput(Throughput::Bytes(size as u64));
+        group.bench_function(BenchmarkId::new("crc32c", size), |bencher| {
+            bencher.iter(|| crc32c::crc32c(black_box(&bytes)))
+        });
+        group.bench_function(BenchmarkId::new("crc-fast", size), |bencher| {
+            bencher.iter(|| crc_fast::crc32_iscsi(black_box(&bytes)))
+        });
+    }
+}
+
 fn response_parsing(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("fetch response");
     for partitions in [16, 10_000] {
@@ -83,5 +97,5 @@ fn parse(mut input: &[u8]) {
     }
 }
 
-criterion_group!(benches, batch_path, response_parsing);
+criterion_group!(benches, batch_path, checksums, response_parsing);
 criterion_main!(benches);
