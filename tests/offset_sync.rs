@@ -1,5 +1,6 @@
 //! Group offsets follow the data, and never get in the way of consumers that have moved.
 
+use kafka_protocol::messages::{DeleteGroupsRequest, GroupId};
 use kmirror_harness::{
     Client, Cluster, Isolation, Node, Release, Wire, assert_mirrored, kcat_consume, read_batches,
     wait_for,
@@ -345,4 +346,33 @@ fn nothing_is_written_while_many_acls_configs_and_groups_stay_the_same() {
     node.kill_and_start();
     wait_for_rounds(&node);
     assert_eq!(read_stores(), stored);
+}
+
+#[test]
+fn a_group_that_the_source_has_deleted_goes_in_time_but_not_from_a_topic_that_is_failed_over() {
+    let kafka = Cluster::shared(Release::LATEST);
+    let source = kafka.client();
+    for topic in ["fading-a", "fading-b"] {
+        source.create_topic(topic, 1, &[]);
+        source.fill(topic, 10, 10);
+        source.try_commit(&["fading", "lasting", "moved"], topic, 4, "").unwrap();
+    }
+    let builder = blank_node().set("mirror.groups.retention.ms", "500");
+    let node = builder.mirror(kafka.address(), "fading-.*").start();
+    let copy = node.client();
+    for group in ["fading", "lasting", "moved"] {
+        ["fading-a", "fading-b"].iter().for_each(|it| _ = copy.wait_for_commit(group, it, 0, 4));
+    }
+    node.change("failover --mirror default --topic fading-b");
+    copy.commit("moved", "fading-b", 6);
+
+    let names = ["moved", "fading"].map(|name| GroupId(name.into()));
+    let mut broker = Wire::connect(kafka.address());
+    for name in names {
+        let request = DeleteGroupsRequest::default().with_groups_names(vec![name]);
+        assert_eq!(broker.call(2, &request).results[0].error_code, 0);
+    }
+    wait_for("the group to go", || copy.committed("fading", "fading-a"), Option::is_none);
+    let kept = [("fading", "fading-b"), ("lasting", "fading-a"), ("moved", "fading-a")];
+    assert_eq!(kept.map(|(group, topic)| copy.committed(group, topic)), [Some(4); 3]);
 }

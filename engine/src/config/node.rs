@@ -32,6 +32,7 @@ pub struct NodeConfig {
     pub(crate) flush_interval: Duration,
     pub(crate) segment_bytes: usize,
     pub(crate) groups_sync_interval: Duration,
+    pub(crate) groups_retention: Duration,
     pub(crate) throttled_rate: Option<u64>,
     pub(crate) delete_delay: Duration,
     pub(crate) retention_check_interval: Duration,
@@ -84,6 +85,7 @@ impl NodeConfig {
                 .number("log.segment.bytes", SEGMENT_BYTES_MIN..=i32::MAX as usize)?
                 .unwrap_or(1 << 30),
             groups_sync_interval: read.millis("mirror.groups.sync.interval.ms", 1000)?,
+            groups_retention: read.millis("mirror.groups.retention.ms", 7 * 24 * 3600 * 1000)?,
             throttled_rate: read.parse(THROTTLED_RATE, parse_rate)?,
             delete_delay: Duration::from_millis(
                 read.number("mirror.delete.delay.ms", 0..=i64::MAX as u64)?

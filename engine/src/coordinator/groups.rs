@@ -1,7 +1,7 @@
 //! Runs the group offset sync: a reader for each source broker, and the writes to the destination.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -31,10 +31,11 @@ pub(super) struct Round {
     health: Health,
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Health {
     complete_as_of: Option<Instant>,
     error: Option<String>,
+    groups: Vec<Arc<str>>,
 }
 
 /// What a broker's reader needs.
@@ -120,6 +121,13 @@ impl GroupSync {
             .filter(|_| !is_blind && self.write_error.is_none())
     }
 
+    /// Every group of the source, if each of its brokers has listed its own.
+    fn groups(&self) -> Option<impl Iterator<Item = &Arc<str>>> {
+        let all = self.readers.values().map(|reader| &reader.health);
+        let is_read = all.clone().map(|health| health.complete_as_of).min().flatten().is_some();
+        (is_read && self.error().is_none()).then(|| all.flat_map(|health| &health.groups))
+    }
+
     pub(super) fn error(&self) -> Option<String> {
         let orphans = self.has_orphans.then(|| "a group coordinator of the source is down".into());
         let unread = self.readers.values().filter_map(|reader| reader.health.error.clone()).min();
@@ -166,7 +174,11 @@ async fn read_for_ever(
         let round = Round {
             broker,
             reading: reading.ok(),
-            health: Health { complete_as_of: reader.complete_as_of, error },
+            health: Health {
+                complete_as_of: reader.complete_as_of,
+                error,
+                groups: reader.groups(),
+            },
         };
         let _ = setup
             .observations
@@ -224,6 +236,27 @@ impl<D: Destination> Coordinator<D> {
                 .filter(|_| sync.ledger.held_since().is_some())
                 .map(|oldest| oldest.partition.clone());
             self.write_due_offsets(&mirror).await;
+        }
+    }
+
+    /// Forgets the copied groups that the sources have long been without.
+    pub(super) async fn review_groups(&mut self) {
+        let copies = self.state.topics.iter().filter(|(_, topic)| !topic.mirror.removed);
+        let mirrors: HashSet<_> = copies.clone().map(|(_, topic)| &topic.mirror.name).collect();
+        let listings: Option<Vec<_>> =
+            mirrors.into_iter().map(|mirror| self.sources.get(mirror)?.groups.groups()).collect();
+        let Some(listings) = listings.filter(|all| self.is_chief && !all.is_empty()) else {
+            return;
+        };
+        let listed: HashSet<_> = listings.into_iter().flatten().collect();
+        let copied = self.destination.mirrored_groups().into_iter();
+        let gone = self.absences.review(copied.filter(|group| !listed.contains(group)));
+        if gone.is_empty() {
+            return;
+        }
+        let topics = copies.map(|(name, _)| Arc::clone(name)).collect();
+        if let Err(error) = self.destination.forget_groups(gone, topics).await {
+            tracing::warn!("cannot forget the groups that the source no longer has: {error}");
         }
     }
 

@@ -47,6 +47,7 @@ use crate::protocol::admin::Refusal;
 use crate::server::Request;
 use crate::state::commands::DEFAULT_MIRROR;
 use crate::state::{Change, Event, Failure, PartitionState, Remedy, Seed, State};
+use crate::sync::groups::{Absences, REVIEWS};
 use crate::{clock, crash};
 
 /// How soon a step that has failed is tried again.
@@ -87,6 +88,7 @@ struct Coordinator<D> {
     /// What the shards have given up, with its generation, until that is stored.
     failures: Vec<(TopicPartition, u64, Failure)>,
     others: nodes::Others,
+    absences: Absences,
     /// Whether this node took the commands and synced the metadata when it last settled.
     is_chief: bool,
     /// Why the last attempt to settle was cut short.
@@ -134,6 +136,7 @@ pub async fn start<D: Destination>(
         placement: Placement::new(around.shards),
         failures: Vec::new(),
         others: nodes::Others::default(),
+        absences: Absences::default(),
         is_chief: true,
         unsettled: None,
         stuck: HashMap::new(),
@@ -164,7 +167,9 @@ impl<D: Destination> Started<D> {
             (tokio::task::JoinSet::new(), self.shared.lock().await.destination.clone());
         requests.spawn_local(nodes::keep_asking(Rc::clone(&self.shared), destination.clone()));
         let runs = verify::Runs::default();
-        let [mut retries, mut offsets] = [RETRY_INTERVAL, OFFSETS_INTERVAL].map(clock::ticks);
+        let review_interval = self.shared.lock().await.config.groups_retention / REVIEWS;
+        let [mut retries, mut offsets, mut reviews] =
+            [RETRY_INTERVAL, OFFSETS_INTERVAL, review_interval].map(clock::ticks);
         loop {
             tokio::select! {
                 () = &mut stop => break,
@@ -181,6 +186,7 @@ impl<D: Destination> Started<D> {
                     coordinator.handle_reports(reports.collect()).await;
                 }
                 _ = offsets.tick() => self.shared.lock().await.sync_offsets().await,
+                _ = reviews.tick() => self.shared.lock().await.review_groups().await,
                 _ = retries.tick() => {
                     runs.forget_abandoned();
                     let mut coordinator = self.shared.lock().await;

@@ -5,7 +5,7 @@ pub mod kafka;
 mod offsets;
 mod standalone;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -173,6 +173,16 @@ pub trait Destination: Clone + 'static {
 
     /// Moves the commits that are above these offsets down to them. They then count as a mirror's.
     async fn lower_offsets(&self, ends: HashMap<TopicPartition, i64>) -> Result<(), LogError>;
+
+    /// The groups for which a mirror has committed.
+    fn mirrored_groups(&self) -> Vec<Arc<str>>;
+
+    /// Lets go of what mirrors have committed for `groups` on `topics`.
+    async fn forget_groups(
+        &self,
+        groups: Vec<Arc<str>>,
+        topics: HashSet<Arc<str>>,
+    ) -> Result<(), LogError>;
 
     /// The ACLs as of now.
     fn acls(&self) -> Arc<Acls>;

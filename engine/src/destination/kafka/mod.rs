@@ -356,6 +356,19 @@ impl Destination for Rc<Joined> {
             .map_err(|error| LogError::Cluster(format!("cannot lower the group offsets: {error}")))
     }
 
+    fn mirrored_groups(&self) -> Vec<Arc<str>> {
+        self.store.tables.borrow().groups.iter().cloned().collect()
+    }
+
+    /// Kafka lets the commits themselves expire, since they are no longer renewed.
+    async fn forget_groups(
+        &self,
+        groups: Vec<Arc<str>>,
+        _: HashSet<Arc<str>>,
+    ) -> Result<(), LogError> {
+        self.disown_groups(&groups).await.map_err(LogError::Cluster)
+    }
+
     fn acls(&self) -> Arc<Acls> {
         self.claims().into()
     }

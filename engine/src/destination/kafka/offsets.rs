@@ -1,7 +1,7 @@
 //! Group offsets, through the cluster's own group coordinators.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -219,6 +219,18 @@ impl Joined {
         let outcomes = stream::iter(groups.into_iter().zip(coordinators).map(commit))
             .buffer_unordered(PARALLEL_COMMITS);
         outcomes.collect::<Vec<_>>().await.into_iter().collect()
+    }
+
+    pub(super) async fn disown_groups(&self, groups: &[Arc<str>]) -> Result<(), String> {
+        let gone: HashSet<_> = groups.iter().collect();
+        self.groups.written.borrow_mut().retain(|key, _| !gone.contains(&key.group));
+        self.groups.coordinators.borrow_mut().retain(|group, _| !gone.contains(group));
+        let removal =
+            |group: &Arc<str>| Key::Group { group: Arc::clone(group) }.with(None::<&bool>);
+        for groups in groups.chunks(GROUPS_PER_REQUEST) {
+            self.write(|_| Ok(groups.iter().map(removal).collect())).await?;
+        }
+        Ok(())
     }
 
     /// The outer error is about the coordinator, and the inner about the group.

@@ -109,7 +109,8 @@ impl Tables {
                 _ = self.acls.insert(acl, serde_json::from_slice(value)?)
             }
             (Ok(Key::Acl(acl)), None) => _ = self.acls.remove(&acl),
-            (Ok(Key::Group { group }), _) => _ = self.groups.insert(group),
+            (Ok(Key::Group { group }), Some(_)) => _ = self.groups.insert(group),
+            (Ok(Key::Group { group }), None) => _ = self.groups.remove(&group),
             (Err(_), _) if is_own => {}
             // Somebody has tried the topic with a console producer.
             (Err(error), _) if !error.is_data() => {}

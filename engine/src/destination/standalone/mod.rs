@@ -356,6 +356,19 @@ impl Destination for Standalone {
         self.pool.run(move || offsets.update(|committed| committed.revise(lowered))).await
     }
 
+    fn mirrored_groups(&self) -> Vec<Arc<str>> {
+        self.offsets.lock().mirrored_groups()
+    }
+
+    async fn forget_groups(
+        &self,
+        groups: Vec<Arc<str>>,
+        topics: HashSet<Arc<str>>,
+    ) -> Result<(), LogError> {
+        let offsets = self.offsets.clone();
+        self.pool.run(move || offsets.update(|all| all.removals(&groups, &topics))).await
+    }
+
     fn acls(&self) -> Arc<Acls> {
         Arc::clone(&self.acls.published.borrow())
     }

@@ -47,6 +47,33 @@ impl Committed {
         }
     }
 
+    pub(super) fn mirrored_groups(&self) -> Vec<Arc<str>> {
+        let all = self.groups.iter();
+        let mirrored = all.filter(|(_, offsets)| offsets.values().any(|commit| commit.mirrored));
+        mirrored.map(|(group, _)| Arc::clone(group)).collect()
+    }
+
+    /// Removes the commits on `topics` of those `groups` that no client has used here.
+    pub(super) fn removals(
+        &self,
+        groups: &[Arc<str>],
+        topics: &HashSet<Arc<str>>,
+    ) -> Vec<(OffsetKey, Option<Commit>)> {
+        let unused =
+            groups.iter().filter(|group| !self.live.contains(*group)).filter_map(|group| {
+                Some((
+                    group,
+                    self.of(group).filter(|all| all.values().all(|commit| commit.mirrored))?,
+                ))
+            });
+        let removals = unused.flat_map(|(group, offsets)| {
+            offsets.keys().filter(|partition| topics.contains(&partition.topic)).map(|partition| {
+                (OffsetKey { group: Arc::clone(group), partition: partition.clone() }, None)
+            })
+        });
+        removals.collect()
+    }
+
     /// The changes that `decide` wants, out of all commits.
     pub fn revise(
         &self,

@@ -4,11 +4,13 @@
 //! output not, a failover would skip that work for good. So offsets that have been read wait in a
 //! [`Ledger`] until every partition is complete as of a later time.
 
+mod absences;
 mod read;
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
+pub use absences::{Absences, REVIEWS};
 pub use read::GroupReader;
 
 use crate::destination::{Commit, Held, OffsetKey};

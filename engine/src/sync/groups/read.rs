@@ -67,6 +67,11 @@ impl GroupReader {
         self.known.values_mut().for_each(HashMap::clear);
     }
 
+    /// The groups of the last reading.
+    pub fn groups(&self) -> Vec<Arc<str>> {
+        self.known.keys().cloned().collect()
+    }
+
     /// Reads the commits on `topics`, which are sorted. One group's error stops no other.
     pub async fn read(
         &mut self,
