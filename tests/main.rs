@@ -25,6 +25,7 @@ mod interruptions;
 mod joined;
 #[cfg(feature = "gssapi")]
 mod kerberos;
+mod layers;
 mod leaders;
 mod limits;
 mod log_start;

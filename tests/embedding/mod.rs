@@ -73,7 +73,7 @@ impl Host {
 }
 
 #[track_caller]
-fn call<C: AdminCall>(node: &Node, call: &C) -> C::Response {
+pub fn call<C: AdminCall>(node: &Node, call: &C) -> C::Response {
     done(node.admin().call(call)).unwrap()
 }
 
@@ -86,12 +86,12 @@ fn add(topics: &str) -> AddTopicsToMirror {
     AddTopicsToMirror::new(MIRROR, topics.parse().unwrap())
 }
 
-fn attach(node: &Node, source: impl ToString, topics: &str) {
+pub fn attach(node: &Node, source: impl ToString, topics: &str) {
     create(node, &[("bootstrap.servers", &source.to_string())]);
     call(node, &add(topics));
 }
 
-fn failover() -> RemoveTopicsFromMirror {
+pub fn failover() -> RemoveTopicsFromMirror {
     RemoveTopicsFromMirror { mirror: MIRROR.into(), ..Default::default() }
 }
 

@@ -1,6 +1,7 @@
 //! Nodes that have joined a stock cluster. The fixtures are here, and the tests in the modules.
 
 mod copying;
+mod embedded;
 mod failback;
 mod faults;
 mod nodes;

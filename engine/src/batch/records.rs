@@ -8,7 +8,7 @@ use bytes::Buf;
 use super::{Batch, BatchError, CODEC_MASK, HEADER_SIZE, Header};
 
 /// The most that one batch may decompress to. Producers stop at a few MiB unless told otherwise.
-pub const DECOMPRESSED_SIZE_MAX: usize = 256 << 20;
+const DECOMPRESSED_SIZE_MAX: usize = 256 << 20;
 
 const READ_STEP_MIN: usize = 32 << 10;
 /// What snappy-java puts before its blocks, ahead of two version numbers.

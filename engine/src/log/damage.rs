@@ -88,7 +88,7 @@ impl Damage {
 
 impl Summary {
     /// What the log start hides harms nobody.
-    pub(super) fn visible_damage(&self) -> impl Iterator<Item = &Damage> {
+    fn visible_damage(&self) -> impl Iterator<Item = &Damage> {
         self.damage.iter().filter(|damage| damage.offsets.end > self.start_offset)
     }
 
