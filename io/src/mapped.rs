@@ -283,6 +283,18 @@ mod tests {
     }
 
     #[test]
+    fn a_reader_of_another_map_can_count_as_sharing() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut file = Appender::open(directory.path().join("file"), 0).unwrap();
+        file.append(b"held").unwrap();
+        let other = Frozen::open(file.path()).unwrap();
+        file.count_as_shared(&other);
+        assert!(file.is_shared());
+        drop(other);
+        assert!(!file.is_shared());
+    }
+
+    #[test]
     fn a_page_that_is_gone_is_an_error() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("file");

@@ -13,6 +13,8 @@ use crate::log::{self, AbortedSet, Cursor, DataDirectory, Log, Pace, ReadRequest
 
 /// Little enough to be in the CPU's cache still, after its CRCs have been checked.
 const READ_BYTES: usize = 512 << 10;
+/// Enough to be worth the way to another thread, and to the disk.
+const COLD_READ_BYTES: usize = 4 << 20;
 
 /// Why a partition cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -191,7 +193,8 @@ impl Reader {
         match log.read(request, &mut self.cursor, Pace::Instant) {
             Err(log::ReadError::Cold) => {
                 let (log, mut cursor) = (Arc::clone(log), self.cursor.clone());
-                let held = Arc::clone(lease);
+                let (request, held) =
+                    (ReadRequest { max_bytes: COLD_READ_BYTES, ..request }, Arc::clone(lease));
                 let job = move || (log.read(request, &mut cursor, Pace::Patient), cursor, held);
                 let read;
                 (read, self.cursor, _) = lease.pool.run(job).await;
