@@ -70,7 +70,9 @@ impl AdminClient {
             Route::Local(coordinator) => {
                 let asked = coordinator.ask(|reply| Request::Admin { key: C::KEY, body, reply });
                 let answer = asked.await.map_err(|_| CallError::Stopped)?;
-                serde_json::from_slice(&answer).expect("both sides are this code")
+                serde_json::from_slice(&answer).map_err(|cause| {
+                    Refusal(format!("the answer does not fit the call: {cause}"))
+                })?
             }
             Route::Remote(remote) => {
                 let ask = async |node: &mut Connection| {
