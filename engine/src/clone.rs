@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use kmirror_io::{Pool, disk, run_apart};
+use kmirror_io::{Pool, disk, off_runtime, run_apart};
 use serde::Serialize;
 
 use crate::api::Wait;
@@ -115,9 +115,9 @@ impl CloneTarget {
 
     /// Makes the clone from a node's answer to [`TakeSnapshot`](crate::admin::TakeSnapshot), or checks it
     /// if that was a dry run. If the snapshot has the hidden segments, their records are brought back.
-    /// It blocks until it is done, so do not call it from async code.
+    /// It blocks until it is done.
     pub fn fill(self, taken: TakenSnapshot) -> Result<CloneReport, CloneError> {
-        Ok(self.try_fill(taken)?)
+        Ok(off_runtime(|| self.try_fill(taken))?)
     }
 
     fn try_fill(self, taken: TakenSnapshot) -> Result<CloneReport, Failure> {

@@ -26,7 +26,7 @@ mod uncached;
 
 pub use bus_error::explain_bus_errors;
 pub use mapped::{Appender, Frozen};
-pub use pool::{Pool, side_by_side};
+pub use pool::{Pool, off_runtime, side_by_side};
 pub use shard::{Backend, Cores, run_apart, spawn_shard};
 pub use socket::{Closer, Link};
 pub use stream::{Lent, Stream, listen};

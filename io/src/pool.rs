@@ -145,6 +145,12 @@ pub fn side_by_side<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync
     })
 }
 
+/// Waits for `work` on a new thread. Tokio forbids its blocking locks on a runtime's thread, which the
+/// caller's may be.
+pub fn off_runtime<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| resume_unwind(panic))
+}
+
 impl Drop for Threads {
     fn drop(&mut self) {
         // A plain drop waits for the threads, which is not allowed in async code.

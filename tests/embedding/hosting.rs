@@ -7,7 +7,9 @@ use std::time::Duration;
 use kmirror_engine::PartitionState::{Failed, Mirroring, Paused, Stopped, Unknown};
 use kmirror_engine::admin::{
     AlterMirror, DeleteMirror, ListMirrors, PauseMirror, Promotion, RemoveTopicsFromMirror,
+    TakeSnapshot,
 };
+use kmirror_engine::clone::CloneTarget;
 use kmirror_engine::{
     AdminClient, CallError, Node, Properties, ReadError, StateChange, StateWatcher, Wait, check,
     export,
@@ -108,6 +110,9 @@ async fn use_all(source: Host) {
     remote.call(&add("orders")).await.unwrap();
     assert_eq!(states.changed().await.unwrap().state, Mirroring);
     assert_eq!(reader.read().await.unwrap().offsets(), 0..1);
+    let snapshot = remote.call(&TakeSnapshot { with_hidden: false, dry_run: false }).await.unwrap();
+    let drill = Scratch::create();
+    assert_eq!(CloneTarget::new(drill.path()).unwrap().fill(snapshot).unwrap().partitions, 1);
     copy.admin().call(&failover()).await.unwrap();
     assert_eq!(copy.client().produce("orders", 0, [("key", "b")]).await, Ok(1));
 

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 pub use error::ExportError;
 use error::{Failure, at};
-use kmirror_io::{Pool, disk};
+use kmirror_io::{Pool, disk, off_runtime};
 use plan::Plan;
 
 use crate::config::{Address, NodeConfig, Properties};
@@ -82,9 +82,7 @@ pub struct Summary {
 /// Exports the directory of a stopped node, or finishes an export that was interrupted. It reads
 /// every segment, and blocks until it is done. Do not call it from async code.
 pub fn export(options: &Options) -> Result<Outcome, ExportError> {
-    // It takes locks in a way that Tokio forbids on a runtime's thread, which the caller's may be.
-    let outcome = std::thread::scope(|scope| scope.spawn(|| run(options)).join());
-    Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+    Ok(off_runtime(|| run(options))?)
 }
 
 fn run(options: &Options) -> Result<Outcome, Failure> {
