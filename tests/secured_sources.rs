@@ -24,7 +24,7 @@ use crate::secured_kafka::{Config, PASSWORD, SECURED};
 
 const TOKEN_URL: &str = "sasl.oauthbearer.token.endpoint.url";
 
-fn mirror(config: &Config, topic: &str) -> NodeBuilder {
+pub fn mirror(config: &Config, topic: &str) -> NodeBuilder {
     let entries = config.entries();
     let node = blank_node().mirror(entries[0].1, topic);
     entries.into_iter().fold(node, |node, (key, value)| node.set_mirror(key, value))
@@ -435,14 +435,17 @@ fn assert_only_the_vault_has(secret: &str, node: &Node) {
         (1, Some(&*vault), 0o600, 0o700)
     );
     let shown = ["list", "list --json", "describe", "describe --json"].map(|line| node.ask(line));
-    assert!(!format!("{shown:?}{}", node.log()).contains(secret));
+    let ready = ["ready", "ready --json"].map(|line| node.ask(line));
+    let served = ["/", "/metrics"].map(|path| node.get(path));
+    assert!(served.iter().all(|answer| answer.status == 200), "{served:?}");
+    assert!(!format!("{shown:?}{ready:?}{served:?}{}", node.log()).contains(secret));
 }
 
 #[test]
 fn secrets_stay_in_their_own_files() {
     let source = SECURED.source_with("hidden");
     let config = SECURED.config("BOTH").login("SCRAM-SHA-256", "admin", PASSWORD);
-    let mut node = mirror(&config, "hidden").start();
+    let mut node = mirror(&config, "hidden").monitored().start();
     assert_mirrored(&source, &node, "hidden");
     node.stop();
     node.start_without_source();
@@ -474,6 +477,15 @@ fn secrets_stay_in_their_own_files() {
     node.ask(&moved).assert_failure(1, "set sasl.jaas.config again");
     node.change("delete --mirror other");
     assert_eq!(fs::read_dir(node.data_dir().join("mirror-secrets")).unwrap().count(), 1);
+}
+
+#[test]
+fn a_login_that_fails_shows_why_and_no_secret() {
+    let config = SECURED.config("BOTH").login("PLAIN", "admin", "refused-secret");
+    let node = mirror(&config, "never-reached").monitored().start();
+    let error = node.wait_for_row("the error", |row| row.error_message.is_some()).error_message;
+    assert!(node.ask("ready").stdout.contains(&error.unwrap()));
+    assert_only_the_vault_has("refused-secret", &node);
 }
 
 #[test]

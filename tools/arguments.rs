@@ -46,6 +46,8 @@ pub enum Command {
     List(Target),
     /// Show how far each partition is, and what holds it up
     Describe(Describe),
+    /// Say whether a failover could be done now; the exit status is 1 if not
+    Ready(Ready),
     /// Compare the copy with the source while mirroring goes on, and name the first difference
     Verify(Verify),
     /// Make a failed-over copy of a running standalone node for a drill; run it on the node's machine
@@ -315,6 +317,24 @@ pub struct Describe {
     /// Only partitions that are FAILED or damaged
     #[arg(long)]
     pub failed: bool,
+    /// Keep showing the lag, the rate and the time left, until Ctrl-C
+    #[arg(long, conflicts_with = "failed")]
+    pub watch: bool,
+    /// How often --watch asks
+    #[arg(long = "interval", value_name = "DURATION", default_value = "2s", value_parser = millis, requires = "watch")]
+    pub interval_ms: u64,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+#[derive(Args)]
+pub struct Ready {
+    /// How old the copy and the group offsets may be
+    #[arg(long = "max-rpo", value_name = "DURATION", default_value = "30s", value_parser = millis)]
+    pub max_rpo_ms: u64,
+    /// Take a warning for a failure
+    #[arg(long)]
+    pub strict: bool,
     #[command(flatten)]
     pub target: Target,
 }

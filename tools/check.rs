@@ -25,11 +25,14 @@ pub fn check(arguments: &Check) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn line(step: &Step) -> String {
-    let verdict = match step.verdict {
+pub fn word(verdict: Verdict) -> &'static str {
+    match verdict {
         Verdict::Ok => "ok",
         Verdict::Warning => "WARNING",
         Verdict::Failed => "FAILED",
-    };
-    format!("{verdict:8}{:11}{}", step.subject, step.detail)
+    }
+}
+
+fn line(step: &Step) -> String {
+    format!("{:8}{:11}{}", word(step.verdict), step.subject, step.detail)
 }

@@ -1,7 +1,7 @@
 //! `kmirror describe`.
 
 use kmirror_engine::PartitionState;
-use kmirror_engine::admin::{DescribeMirrors, Description};
+use kmirror_engine::admin::{DescribeMirrors, Description, RemarkKind, Totals};
 
 use crate::arguments::Describe;
 use crate::output::{self, cell};
@@ -31,35 +31,26 @@ pub fn describe(arguments: Describe) -> anyhow::Result<()> {
             ]
         }),
     ))?;
-    for mirror in rows.chunk_by(|one, other| one.mirror == other.mirror) {
-        output::lines(
-            [String::new(), format!("Mirror {}: {}", mirror[0].mirror, age(mirror))]
-                .into_iter()
-                .chain(sync(mirror))
-                .chain(remarks(mirror)),
-        )?;
-    }
-    Ok(())
+    Ok(output::lines(footer(&rows))?)
 }
 
-/// A copy is as old as its oldest partition. One that is failed over is no longer a copy.
-fn age(rows: &[Description]) -> String {
-    let (stopped, partitions): (Vec<_>, Vec<_>) = (rows.iter())
-        .filter(|row| row.partition.is_some())
-        .partition(|row| row.state == PartitionState::Stopped);
-    if partitions.is_empty() && !stopped.is_empty() {
+/// For each mirror, how old it is and what holds it up.
+pub fn footer(rows: &[Description]) -> impl Iterator<Item = String> {
+    rows.chunk_by(|one, other| one.mirror == other.mirror).flat_map(|mirror| {
+        let title = format!("Mirror {}: {}", mirror[0].mirror, age(&Totals::of(mirror)));
+        [vec![String::new(), title], sync(mirror), remarks(mirror)].concat()
+    })
+}
+
+fn age(totals: &Totals) -> String {
+    if totals.is_failed_over() {
         return "nothing is being copied; STOPPED partitions take writes".into();
     }
-    let oldest = |age: fn(&Description) -> Option<u64>| {
-        let ages: Option<Vec<_>> = partitions.iter().map(|row| age(row)).collect();
-        ages?.into_iter().max().map(wording::seconds)
-    };
-    let copy = oldest(|row| row.recovery_point_age_ms)
-        .map_or("the age of the copy is unknown".into(), |age| {
-            format!("the copy is at most {age} old")
-        });
-    let contact = oldest(|row| row.last_contact_age_ms)
-        .map(|age| format!("; last contact with the source {age} ago"));
+    let copy = totals.recovery_point_age_ms.map_or("the age of the copy is unknown".into(), |ms| {
+        format!("the copy is at most {} old", wording::seconds(ms))
+    });
+    let contact = (totals.last_contact_age_ms)
+        .map(|ms| format!("; last contact with the source {} ago", wording::seconds(ms)));
     format!("{copy}{}", contact.unwrap_or_default())
 }
 
@@ -96,20 +87,13 @@ fn sync(rows: &[Description]) -> Vec<String> {
 
 /// Each error, note and loss once, with the partitions that have it.
 fn remarks(rows: &[Description]) -> Vec<String> {
-    wording::remarks(rows.iter().flat_map(|row| {
-        let lost = row.lost_ranges.iter().map(|lost| {
-            format!(
-                "the source deleted the offsets {} to {} before they were copied",
-                lost.from,
-                lost.to - 1
-            )
-        });
-        let name = row.topic.as_ref().map(|topic| {
-            row.partition.map_or(topic.clone(), |partition| format!("{topic}-{partition}"))
-        });
-        (row.error_message.iter().map(|error| ("error", error.clone())))
-            .chain(row.note.iter().map(|note| ("note", note.clone())))
-            .chain(lost.map(|lost| ("lost", lost)))
-            .map(move |(kind, text)| (kind, text, name.clone()))
-    }))
+    let word = |kind| match kind {
+        RemarkKind::Failure | RemarkKind::Skipped | RemarkKind::Error => "error",
+        RemarkKind::Lost => "lost",
+        RemarkKind::Note => "note",
+    };
+    wording::remarks(
+        rows.iter()
+            .flat_map(|row| row.remarks().map(|(kind, text)| (word(kind), text, row.name()))),
+    )
 }

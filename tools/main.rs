@@ -11,12 +11,14 @@ mod logging;
 mod manual;
 mod mirrors;
 mod output;
+mod ready;
 mod remote;
 mod report;
 mod run;
 mod systemd;
 mod user;
 mod verify;
+mod watch;
 mod wording;
 
 use std::process::ExitCode;
@@ -40,7 +42,9 @@ fn main() -> ExitCode {
         Command::Promote(arguments) => mirrors::promote(arguments),
         Command::Delete(arguments) => mirrors::delete(arguments),
         Command::List(arguments) => mirrors::list(&arguments),
+        Command::Describe(arguments) if arguments.watch => watch::watch(arguments),
         Command::Describe(arguments) => describe::describe(arguments),
+        Command::Ready(arguments) => ready::ready(arguments),
         Command::Verify(arguments) => verify::verify(arguments),
         Command::Clone(arguments) => clone::clone(&arguments),
         Command::User(command) => user::user(command),

@@ -7,7 +7,7 @@
 //! | Follow the partitions' states | [`StateWatcher`] |
 //! | Read committed batches without a copy | [`Reader`] |
 //! | Give a node records, to test with it as a source | [`KafkaClient`] |
-//! | Do what the other commands do | [`check`], [`clone`], [`dump`], [`export`], [`Users`] |
+//! | Do what the other commands do | [`check`], [`clone`], [`dump`], [`export`], [`readiness`], [`Users`] |
 //!
 //! Every future here needs no runtime. Async code awaits it, and plain code calls [`Wait::wait`].
 //!
@@ -52,6 +52,9 @@ pub mod clone;
 pub mod dump;
 pub mod export;
 mod node;
+
+mod monitor;
+pub mod readiness;
 
 mod api;
 

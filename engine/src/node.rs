@@ -21,6 +21,7 @@ use crate::destination::{Catalog, Destination, Standalone};
 use crate::fetcher::{self, Command, Report, Throttle};
 use crate::id::TopicPartition;
 use crate::log::{DataDirectory, DirectoryError, LogError};
+use crate::monitor::{Line, Monitor};
 use crate::protocol::admin::Refusal;
 use crate::pulse::{Pulses, Stall};
 use crate::server::{
@@ -65,6 +66,8 @@ pub struct Node {
     handles: Handles,
     pulses: Arc<Pulses>,
     running: Running,
+    /// It comes last, so that it answers while the node stops.
+    monitor: Option<Monitor>,
 }
 
 /// What a node that has started gives its host.
@@ -110,12 +113,15 @@ impl Node {
         let ((stop, stopped), (started, handles)) = (oneshot::channel(), mpsc::channel());
         let budget = Arc::new(Budget::new(config.client_limits));
         let pulses = Pulses::new(config.stall_timeout);
+        let line = watch::Sender::new(None);
+        let monitor = Monitor::start(&config, Arc::clone(&pulses), line.subscribe())?;
         let parts = Parts {
             config,
             backend,
             budget,
             pool,
             pulses: Arc::clone(&pulses),
+            line,
             listeners,
             seed,
             started,
@@ -132,7 +138,7 @@ impl Node {
         let thread = Some((stop, thread.map_err(Failure::Threads)?));
         let mut running = Running { thread, outcome, lease };
         match handles.recv() {
-            Ok(handles) => Ok(Self { address, handles, pulses, running }),
+            Ok(handles) => Ok(Self { address, handles, pulses, running, monitor }),
             Err(_) => running.stop().and(Err(Failure::Panicked)),
         }
     }
@@ -140,6 +146,11 @@ impl Node {
     /// The address of the first of the node's own listeners, if it has one.
     pub fn address(&self) -> Option<SocketAddr> {
         self.address
+    }
+
+    /// The address of `metrics.listen`, if that is set.
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.monitor.as_ref().map(|monitor| monitor.address)
     }
 
     /// A client for this node's admin calls. It needs no listener and no login.
@@ -221,6 +232,7 @@ struct Parts {
     budget: Arc<Budget>,
     pool: Pool,
     pulses: Arc<Pulses>,
+    line: watch::Sender<Line>,
     listeners: Vec<(Listener, TcpListener)>,
     seed: Option<Seed>,
     started: mpsc::Sender<Handles>,
@@ -302,13 +314,14 @@ impl Parts {
             Offer::Standalone(store) => Some(store.catalog),
             Offer::Joined(_) => None,
         };
-        let Self { config, backend, budget, pool, listeners, seed, started, stop, .. } = self;
+        let Self { config, backend, budget, pool, line, listeners, seed, started, stop, .. } = self;
         let served = async {
             let (inputs, requests) = inputs.map_err(Failure::Threads)?;
             let commands = shards.iter().map(|shard| shard.commands.clone()).collect();
             let around = Surroundings { config, throttle, pool: pool.clone(), shards: commands };
             let coordinator =
                 coordinator::start(around, opened.destination, opened.state, seed).await?;
+            line.send_replace(Some(AdminClient::local(requests.clone())));
             for (Listener { address, config, .. }, _) in &listeners {
                 tracing::info!(
                     "listening on {address} ({}; {} shards on {backend})",
@@ -321,7 +334,11 @@ impl Parts {
                 server::accept(listeners, &budget, &pool, &inboxes).map_err(Failure::Threads)?;
             let states = coordinator.states.clone();
             let _ = started.send(Handles { coordinator: requests, states, catalog });
-            accompany(Box::pin(coordinator.run(inputs, async { _ = stop.await }))).await;
+            let stop = async {
+                let _ = stop.await;
+                line.send_replace(None);
+            };
+            accompany(Box::pin(coordinator.run(inputs, stop))).await;
             Ok::<_, Failure>(())
         };
         let served = served.await;

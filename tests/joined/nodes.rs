@@ -49,7 +49,7 @@ fn nodes_share_the_partitions_adopt_those_of_a_dead_one_and_a_new_one_fails_over
     let (kafka, topic) = (Site::take(), "joined-shared");
     let (source, origin) = source_with(topic, PARTITIONS);
     let (copy, ids @ [first, second, third]) = (kafka.client(), [NODE, NODE + 1, NODE + 2]);
-    let mut nodes = ids.map(|id| guest(&kafka, id).set("mirror.shards", "1").start());
+    let mut nodes = ids.map(|id| guest(&kafka, id).set("mirror.shards", "1").monitored().start());
     wait_until("the nodes", || copy.live_brokers().len() == 6);
     attach(&nodes[0], "east", source.address(), topic);
     let load = origin.start_load(topic, 200, 100);
@@ -57,6 +57,19 @@ fn nodes_share_the_partitions_adopt_those_of_a_dead_one_and_a_new_one_fails_over
     let mut shares = BTreeMap::<_, usize>::new();
     before.iter().for_each(|leader| *shares.entry(leader).or_default() += 1);
     assert!(shares.values().all(|share| (75..=125).contains(share)), "{shares:?}");
+    for (node, id) in nodes.iter().zip(ids) {
+        // Each reports all the partitions, and its own traffic.
+        let has = |series: &str, accept: fn(&f64) -> bool| {
+            wait_for(series, || node.metric(series), accept)
+        };
+        has(r#"kmirror_partitions{mirror="east",state="MIRRORING"}"#, |&it| {
+            it == PARTITIONS as f64
+        });
+        has(r#"kmirror_rpo_seconds{mirror="east"}"#, |it| it.is_finite());
+        has(r#"kmirror_bytes_total{mirror="east"}"#, |&it| it > 0.0);
+        assert!(node.get("/").body.contains(&format!("joined node {id}")));
+        wait_for("readiness", || node.ask("ready"), |outcome| outcome.code == Some(0));
+    }
     nodes[2].change("alter --set mirror.replication.throttled.rate=100000000");
     let secret = [("bootstrap.servers", source.address()), ("ssl.key.password", "inline")];
     nodes[1].create(&["--mirror", "west"], &secret).assert_failure(1, "the cluster has several");

@@ -26,15 +26,13 @@ use crate::security::certificate;
 use crate::state::commands::some_of;
 
 const THREAD: &str = "kmirror-check";
-/// A certificate that expires within this many seconds, 30 days, gets a warning.
-const EXPIRY_WARNING: i64 = 30 * 24 * 3600;
 /// A group that nobody has a rule for. Only a right on all groups covers it.
 const ANY_GROUP: &str = "kmirror-check";
 /// The last version of OffsetFetch that asks about one group.
 const SINGLE_GROUP: i16 = 7;
 
 /// How a step has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     /// It works.
@@ -130,7 +128,7 @@ impl Steps {
         let expiry =
             connection.stream().peer_certificate().and_then(|der| certificate::expiry(der));
         if let Some(expiry) =
-            expiry.filter(|expiry| *expiry < clock::now_ms() / 1000 + EXPIRY_WARNING)
+            expiry.filter(|expiry| *expiry < clock::now_ms() / 1000 + certificate::WARNING_SECONDS)
         {
             self.add(
                 Verdict::Warning,

@@ -16,6 +16,7 @@ use super::{Cause, ClientError, Credentials, tls};
 use crate::config::{Address, MirrorConfig};
 use crate::protocol::frame::{self, Malformed, SIZE_LEN};
 use crate::protocol::string;
+use crate::security::certificate;
 
 /// The largest response that is decoded in memory. The metadata of a million partitions fits.
 const RESPONSE_SIZE_MAX: usize = 64 << 20;
@@ -80,6 +81,8 @@ impl Connection {
             tls::start(&mut stream, config.clone(), &address.host, timeout)
                 .await
                 .map_err(failed)?;
+            let expiry = stream.peer_certificate().and_then(|der| certificate::expiry(der));
+            settings.credentials.peer_expiries().extend(expiry.map(|at| (address.clone(), at)));
         }
         Ok(Self {
             stream,

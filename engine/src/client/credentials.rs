@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use kmirror_io::Pool;
 use rustls::ClientConfig;
 
 use super::oauth::Bearer;
 use crate::config::sasl_keys::JAAS;
-use crate::config::{ClientSecurity, LoginMechanism, Mechanism};
+use crate::config::{Address, ClientSecurity, LoginMechanism, Mechanism};
 use crate::security::scram::Hash;
 use crate::security::{Entries, Inputs, Reloading, Secret, SettingError, jaas};
 
@@ -19,6 +19,7 @@ pub struct Credentials {
     security: Arc<ClientSecurity>,
     stored: Option<PathBuf>,
     loaded: Arc<OnceLock<Reloading<Loaded>>>,
+    peer_expiries: Arc<Mutex<HashMap<Address, i64>>>,
     pub(super) pool: Pool,
 }
 
@@ -50,7 +51,13 @@ pub(super) type Options = HashMap<String, Secret>;
 impl Credentials {
     /// `stored` is the node's own directory of secrets.
     pub fn new(security: &ClientSecurity, stored: Option<PathBuf>, pool: Pool) -> Self {
-        Self { security: Arc::new(security.clone()), stored, loaded: Arc::default(), pool }
+        let (loaded, peer_expiries) = Default::default();
+        Self { security: Arc::new(security.clone()), stored, loaded, peer_expiries, pool }
+    }
+
+    /// When the certificate expires that each peer showed last, in seconds since 1970.
+    pub fn peer_expiries(&self) -> MutexGuard<'_, HashMap<Address, i64>> {
+        self.peer_expiries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Makes sure that every store and reference can be read. It asks no server.

@@ -10,7 +10,7 @@ use super::listeners::{self, ClientLimits, ListenerConfig};
 use super::properties::{Reader, list};
 use super::throttle::{THROTTLED_RATE, parse_rate};
 use super::topic::SEGMENT_BYTES_MIN;
-use super::{ConfigError, Properties};
+use super::{Address, ConfigError, Properties};
 
 /// A node's settings, checked. `docs/configuration.md` lists the keys.
 #[derive(Clone, Debug)]
@@ -40,6 +40,9 @@ pub struct NodeConfig {
     pub(crate) dedupe_buffer_bytes: usize,
     pub(crate) initial_rebalance_delay: Duration,
     pub(crate) stall_timeout: Duration,
+    pub(crate) metrics_listener: Option<Address>,
+    /// What the status page allows.
+    pub(crate) max_rpo: Duration,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -100,6 +103,8 @@ impl NodeConfig {
                 read.number("group.initial.rebalance.delay.ms", 0..=60_000)?.unwrap_or(3000),
             ),
             stall_timeout: read.millis("mirror.stall.timeout.ms", 30_000)?,
+            metrics_listener: read.parse("metrics.listen", str::parse)?,
+            max_rpo: read.millis("metrics.max.rpo.ms", 30_000)?,
             warnings: [warnings, read.warnings(is_known)].concat(),
             join,
             listeners,

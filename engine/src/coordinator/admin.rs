@@ -10,14 +10,14 @@ use kmirror_io::mailbox::Reply;
 use super::cutover::find_ending;
 use super::cuts::Measured;
 use super::verify::Runs;
-use super::{Coordinator, Shared, add, nodes, promote, recover, source};
+use super::{Coordinator, Shared, add, node_report, nodes, promote, recover, source};
 use crate::destination::{CONFLICT, Destination};
 use crate::id::TopicPartition;
 use crate::protocol::admin::{
     AddTopicsToMirror, AdminCall, AlterMirror, CreateMirror, Cut, DeleteMirror, DescribeMirrors,
-    FollowVerification, Forward, LastMirroredOffsets, ListMirrors, Outcome, PartitionOutcome,
-    PauseMirror, RecoverMirror, Refusal, RemoveTopicsFromMirror, ReportShare, TakeSnapshot,
-    VerifyMirror, to_json,
+    DescribeNode, FollowVerification, Forward, LastMirroredOffsets, ListMirrors, Outcome,
+    PartitionOutcome, PauseMirror, RecoverMirror, Refusal, RemoveTopicsFromMirror, ReportShare,
+    SummarizeMirrors, TakeSnapshot, VerifyMirror, to_json,
 };
 use crate::server::Request;
 use crate::state::commands::{refuse, some_of};
@@ -40,6 +40,10 @@ pub(super) async fn handle<D: Destination>(
             let answer = match key {
                 ReportShare::KEY => {
                     serve(&body, async |_: ReportShare| Ok(shared.lock().await.share().await)).await
+                }
+                DescribeNode::KEY => {
+                    serve(&body, async |_: DescribeNode| Ok(node_report::report(&shared).await))
+                        .await
                 }
                 Forward::KEY => {
                     let take = async |call: Forward| {
@@ -155,6 +159,9 @@ async fn call<D: Destination>(
         DescribeMirrors::KEY => {
             serve(body, async |call: DescribeMirrors| shared.lock().await.describe(call).await)
                 .await
+        }
+        SummarizeMirrors::KEY => {
+            serve(body, async |_: SummarizeMirrors| Ok(shared.lock().await.summarize().await)).await
         }
         ListMirrors::KEY => {
             serve(body, async |_: ListMirrors| Ok(shared.lock().await.list())).await

@@ -13,8 +13,10 @@ use crate::fetcher::Status;
 use crate::id::TopicPartition;
 use crate::log::{LogError, TombstoneRisk};
 use crate::protocol::admin::{
-    DescribeMirrors, Description, LastMirroredOffsets, Listing, Refusal, TopicLineage,
+    DescribeMirrors, Description, LastMirroredOffsets, Listing, MirrorSummary, Refusal,
+    TopicLineage,
 };
+use crate::state::commands::some_of;
 use crate::state::{Entry, PartitionState};
 
 /// A copy whose recovery point is younger than this is keeping up.
@@ -83,6 +85,23 @@ impl<D: Destination> Coordinator<D> {
             .keys()
             .filter(|name| call.mirror.as_deref().is_none_or(|only| only == &***name));
         Ok(names.flat_map(|name| self.describe_mirror(name)).collect())
+    }
+
+    pub(super) async fn summarize(&mut self) -> Vec<MirrorSummary> {
+        self.placement.refresh_statuses().await;
+        let catalog = self.destination.catalog();
+        let summary = |mirror: &Arc<str>| {
+            let topics = self.state.active_topics_of(mirror).filter(|_| !D::TAKES_TRANSACTIONS);
+            let transactional: Vec<_> = (topics.filter_map(|(name, _)| catalog.topic(name)))
+                .filter(|it| it.partitions.iter().flatten().any(|log| log.has_had_transactions()))
+                .map(|topic| &topic.name)
+                .collect();
+            MirrorSummary {
+                transactional_topics: (!transactional.is_empty()).then(|| some_of(transactional)),
+                ..MirrorSummary::of(&self.describe_mirror(mirror))
+            }
+        };
+        self.state.mirrors.keys().map(summary).collect()
     }
 
     pub(super) fn describe_mirror(&self, mirror: &Arc<str>) -> Vec<Description> {

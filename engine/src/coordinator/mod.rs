@@ -15,6 +15,7 @@ mod cutover;
 mod cuts;
 mod describe;
 mod groups;
+mod node_report;
 mod nodes;
 mod own_topics;
 mod placement;
@@ -40,7 +41,7 @@ use tokio::sync::{Mutex, watch};
 
 use crate::config::NodeConfig;
 use crate::destination::{CONFLICT, Catalog, Destination, TopicSpec, Wish};
-use crate::fetcher::{Command, Finding, Report, Throttle};
+use crate::fetcher::{Command, Finding, Meter, Report, Throttle};
 use crate::id::{TopicPartition, is_internal};
 use crate::log::LogError;
 use crate::protocol::admin::Refusal;
@@ -83,6 +84,9 @@ struct Coordinator<D> {
     destination: D,
     state: State,
     sources: BTreeMap<Arc<str>, Watched>,
+    /// Each mirror's. They outlast a change of its settings.
+    meters: BTreeMap<Arc<str>, Arc<Meter>>,
+    expiries: node_report::Expiries,
     observations: Sender<Observation>,
     placement: Placement,
     /// What the shards have given up, with its generation, until that is stored.
@@ -132,6 +136,8 @@ pub async fn start<D: Destination>(
         destination,
         state,
         sources: BTreeMap::new(),
+        meters: BTreeMap::new(),
+        expiries: Default::default(),
         observations: sender,
         placement: Placement::new(around.shards),
         failures: Vec::new(),

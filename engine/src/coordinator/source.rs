@@ -8,16 +8,20 @@ use std::time::{Duration, Instant};
 
 use kmirror_io::mailbox::Sender;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 
 use super::Coordinator;
 use super::acls::AclSync;
 use super::groups::{GroupSync, ReaderSetup, Round};
-use crate::client::{ClientError, ClientSettings, Cluster, ClusterView, Credentials, backoff};
-use crate::config::{MirrorConfig, NodeConfig};
+use crate::client::{
+    ClientError, ClientSettings, Cluster, ClusterView, Connection, Credentials, backoff,
+};
+use crate::clock;
+use crate::config::{Address, MirrorConfig, NodeConfig};
 use crate::destination::Destination;
-use crate::fetcher::Source;
+use crate::fetcher::{Meter, Source};
 use crate::protocol::admin::{Refusal, SyncStatus};
+use crate::security::certificate::WARNING_SECONDS;
 use crate::state::MirrorRecord;
 use crate::sync::survey::{Survey, Surveyor};
 use crate::sync::topics;
@@ -26,6 +30,9 @@ use crate::sync::topics;
 const REFRESH_INTERVAL_MIN: Duration = Duration::from_millis(100);
 /// How soon the source is asked again about a topic that is missing.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How often a broker whose certificate expires soon is asked whether it has a new one.
+const SECOND_LOOK_INTERVAL: Duration = Duration::from_secs(60);
 
 const HELD_BACK: Duration = Duration::from_secs(2);
 
@@ -90,6 +97,8 @@ pub(super) struct Watched {
     pub(super) seen: Option<Arc<ClusterView>>,
     view: watch::Sender<Option<Arc<ClusterView>>>,
     task: JoinHandle<()>,
+    /// The last look at a certificate that was about to expire, and when it began.
+    second_look: Option<(Instant, JoinSet<()>)>,
 }
 
 impl Watched {
@@ -97,6 +106,7 @@ impl Watched {
         mirror: Arc<str>,
         config: MirrorConfig,
         credentials: Credentials,
+        meter: Arc<Meter>,
         surveyor: Surveyor,
         node: &NodeConfig,
         observations: Sender<Observation>,
@@ -110,6 +120,7 @@ impl Watched {
             credentials,
             view: view.subscribe(),
             refresh: Arc::default(),
+            meter,
         });
 
         let settings = ClientSettings::of(
@@ -143,6 +154,7 @@ impl Watched {
             seen: None,
             view,
             task,
+            second_look: None,
         }
     }
 
@@ -189,6 +201,22 @@ impl Watched {
                 .filter(|_| is_late)
                 .map(ToString::to_string),
         }
+    }
+
+    /// The broker whose certificate expires first, and when. A renewal leaves open connections as they
+    /// are, so it is seen only by making new ones.
+    pub(super) fn first_expiry(&mut self, now: Instant) -> Option<(Address, i64)> {
+        let (view, peers) = (self.seen.as_ref()?, self.source.credentials.peer_expiries());
+        let known = view.brokers.values().filter_map(|it| Some((it.clone(), *peers.get(it)?)));
+        if self.second_look.as_ref().is_none_or(|(at, _)| now > *at + SECOND_LOOK_INTERVAL) {
+            let (soon, mut looks) = (clock::now_ms() / 1000 + WARNING_SECONDS, JoinSet::new());
+            for (address, _) in known.clone().filter(|&(_, expiry)| expiry < soon) {
+                let settings = self.setup.settings.clone();
+                looks.spawn_local(async move { _ = Connection::open(&address, &settings).await });
+            }
+            self.second_look = Some((now, looks));
+        }
+        known.min_by_key(|(address, expiry)| (*expiry, address.to_string()))
     }
 
     fn set_error(&mut self, error: Option<String>) {
@@ -283,7 +311,9 @@ impl<D: Destination> Coordinator<D> {
     /// Watches the source of each mirror that has anything to copy, with its present settings.
     pub(super) fn watch_sources(&mut self) {
         let mut before = std::mem::take(&mut self.sources);
+        self.meters.retain(|name, _| self.state.mirrors.contains_key(name));
         for name in self.state.mirrors.keys() {
+            self.meters.entry(Arc::clone(name)).or_default();
             let interest = self.interest(name);
             let is_idle = interest.mirrored.is_empty() && interest.mirror.subscriptions.is_empty();
             let Some(config) = self.config_of(name).ok().filter(|_| !is_idle) else { continue };
@@ -297,6 +327,7 @@ impl<D: Destination> Coordinator<D> {
                         Arc::clone(name),
                         config,
                         credentials,
+                        Arc::clone(&self.meters[name]),
                         surveyor,
                         &self.config,
                         self.observations.clone(),

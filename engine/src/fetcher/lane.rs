@@ -248,12 +248,15 @@ impl Driver<'_> {
                     return (share / self.batch_size).max(1) * self.batch_size
                         + self.batch_size / 8;
                 }
-                Err(wait) => {
-                    self.lane.throttled.set(Some((now + wait, Limiter::Node)));
-                    tokio::time::sleep(wait).await;
-                }
+                Err(wait) => self.hold_back(Limiter::Node, wait, now).await,
             }
         }
+    }
+
+    async fn hold_back(&self, by: Limiter, wait: Duration, now: Instant) {
+        self.lane.throttled.set(Some((now + wait, by)));
+        self.router.source.meter.add_wait(by, wait, now);
+        tokio::time::sleep_until((now + wait).into()).await;
     }
 
     async fn fetch(&mut self, version_max: i16, allowance: usize) -> Result<(), ClientError> {
@@ -288,9 +291,7 @@ impl Driver<'_> {
         }
         if !answer.throttle.is_zero() {
             // The broker reads nothing from this connection until the time is up.
-            let until = Instant::now() + answer.throttle;
-            self.lane.throttled.set(Some((until, Limiter::Source)));
-            tokio::time::sleep_until(until.into()).await;
+            self.hold_back(Limiter::Source, answer.throttle, Instant::now()).await;
         } else if answer.complete {
             self.lane.answered.set(Some((sent_at, Instant::now())));
         }

@@ -9,6 +9,7 @@ mod doubts;
 mod followers;
 mod lane;
 mod lookup;
+mod meter;
 mod progress;
 mod receive;
 mod router;
@@ -23,6 +24,7 @@ use std::time::Instant;
 
 use kmirror_io::Pool;
 use kmirror_io::mailbox::{Receiver, Reply, Sender};
+pub use meter::Meter;
 pub use progress::Status;
 use router::Router;
 pub use throttle::Throttle;
@@ -43,6 +45,7 @@ pub struct Source {
     pub view: watch::Receiver<Option<Arc<ClusterView>>>,
     /// Asks for a newer view.
     pub refresh: Arc<Notify>,
+    pub meter: Arc<Meter>,
 }
 
 /// A partition for a shard to copy.

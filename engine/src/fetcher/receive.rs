@@ -220,6 +220,7 @@ impl Driver<'_> {
         };
         let taken = taken?;
         stream.consume(taken);
+        self.router.source.meter.add_bytes(taken);
         writer.write_behind(pool).await;
         Ok(taken)
     }

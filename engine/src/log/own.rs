@@ -43,6 +43,12 @@ impl Log {
         self.contents().summary.open_transactions.iter().collect()
     }
 
+    /// Whether it has ever held a transaction.
+    pub fn has_had_transactions(&self) -> bool {
+        let summary = &self.contents().summary;
+        summary.has_markers || summary.open_transactions.first_offset().is_some()
+    }
+
     /// Whether the log has been failed over, or was created here.
     pub fn is_own(&self) -> bool {
         self.contents().summary.own

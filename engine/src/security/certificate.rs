@@ -2,6 +2,9 @@
 
 use x509_parser::prelude::{FromDer, X509Certificate};
 
+/// A certificate that expires within this, 30 days, gets a warning.
+pub const WARNING_SECONDS: i64 = 30 * 24 * 3600;
+
 /// When the certificate expires, in seconds since 1970.
 pub fn expiry(der: &[u8]) -> Option<i64> {
     Some(X509Certificate::from_der(der).ok()?.1.validity().not_after.timestamp())

@@ -13,7 +13,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig, SupportedProtocolVersion
 
 use super::store::{self, Contents, Purpose};
 use super::verifier::AnyName;
-use super::{Entries, Inputs, SettingError};
+use super::{Entries, Inputs, SettingError, certificate};
 
 const KEYSTORE: &str = "ssl.keystore.location";
 const KEYSTORE_PASSWORD: &str = "ssl.keystore.password";
@@ -204,15 +204,27 @@ impl TlsSettings {
         Ok(opened.map(|(_, contents)| contents.certificates))
     }
 
+    fn key_store(
+        &self,
+        inputs: &mut Inputs,
+    ) -> Result<Option<(&'static str, Contents)>, SettingError> {
+        let password = self.0.get(inputs, KEY_PASSWORD)?;
+        let purpose = Purpose::Identity(password.as_ref());
+        self.open(inputs, &[KEY, CHAIN], [KEYSTORE, KEYSTORE_PASSWORD], purpose)
+    }
+
+    /// When the first certificate of the key store's chain expires, if there is a key store.
+    pub fn expiry(&self, inputs: &mut Inputs) -> Result<Option<i64>, SettingError> {
+        let chain = self.key_store(inputs)?.into_iter().flat_map(|(_, it)| it.certificates);
+        Ok(chain.filter_map(|der| certificate::expiry(&der)).min())
+    }
+
     fn identity(
         &self,
         inputs: &mut Inputs,
         provider: &CryptoProvider,
     ) -> Result<Option<Arc<SingleCertAndKey>>, SettingError> {
-        let password = self.0.get(inputs, KEY_PASSWORD)?;
-        let purpose = Purpose::Identity(password.as_ref());
-        let opened = self.open(inputs, &[KEY, CHAIN], [KEYSTORE, KEYSTORE_PASSWORD], purpose)?;
-        let Some((key, contents)) = opened else { return Ok(None) };
+        let Some((key, contents)) = self.key_store(inputs)? else { return Ok(None) };
         let private =
             contents.key.ok_or_else(|| SettingError::new(key, "it holds no private key"))?;
         let identity = CertifiedKey::from_der(contents.certificates, private, provider);

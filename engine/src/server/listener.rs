@@ -32,6 +32,11 @@ pub enum ListenError {
          ssl.client.auth=required, or set mirror.network.trusted=true if all who can reach it are trusted"
     )]
     Exposed(Address),
+    #[error(
+        "metrics.listen: {0} is not a loopback address, and the names of topics, groups and users are shown there \
+         without authentication; set mirror.network.trusted=true if all who can reach it are trusted"
+    )]
+    MetricsExposed(Address),
     #[error("clients cannot be sent to {0}; give the listener's host name in advertised.listeners")]
     Unreachable(Address),
     #[error("the listener {0}: {1}")]
@@ -66,9 +71,7 @@ impl Accepted {
 /// The node's listeners, if they are safe and usable. It binds nothing, and waits for the disk.
 pub fn check(node: &NodeConfig) -> Result<Vec<Listener>, ListenError> {
     let check = |config: &ListenerConfig| {
-        let resolved = (config.address.host.as_str(), config.address.port).to_socket_addrs();
-        let first = resolved.and_then(|mut all| all.next().ok_or(io::ErrorKind::NotFound.into()));
-        let address = first.map_err(|cause| bind_failed(config, cause))?;
+        let address = resolve(&config.address)?;
         if !(address.ip().is_loopback() || config.authenticates() || node.trusts_network) {
             return Err(ListenError::Exposed(config.address.clone()));
         }
@@ -88,14 +91,17 @@ pub fn check(node: &NodeConfig) -> Result<Vec<Listener>, ListenError> {
     node.listeners.iter().map(check).collect()
 }
 
-fn bind_failed(config: &ListenerConfig, cause: io::Error) -> ListenError {
-    ListenError::Bind { address: config.address.clone(), cause }
+/// Where a listener on `address` binds. It may wait for DNS.
+pub fn resolve(address: &Address) -> Result<SocketAddr, ListenError> {
+    let resolved = (address.host.as_str(), address.port).to_socket_addrs();
+    let first = resolved.and_then(|mut all| all.next().ok_or(io::ErrorKind::NotFound.into()));
+    first.map_err(|cause| ListenError::Bind { address: address.clone(), cause })
 }
 
 impl Listener {
     /// Takes its port.
     pub fn bind(mut self) -> Result<(Self, TcpListener), ListenError> {
-        let failed = |cause| bind_failed(&self.config, cause);
+        let failed = |cause| ListenError::Bind { address: self.config.address.clone(), cause };
         let socket = kmirror_io::listen(self.address).map_err(failed)?;
         self.address = socket.local_addr().map_err(failed)?;
         Ok((self, socket))

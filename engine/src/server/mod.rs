@@ -36,7 +36,7 @@ pub use groups::Groups;
 use kafka_protocol::ResponseError;
 use kmirror_io::Pool;
 use kmirror_io::mailbox::{Receiver, Reply, Sender};
-pub use listener::{Accepted, ListenError, Listener, accept, check};
+pub use listener::{Accepted, ListenError, Listener, accept, check, resolve};
 use rights::Rights;
 use tokio::sync::watch;
 pub use users::{UserError, Users};

@@ -7,7 +7,8 @@ use kafka_protocol::ResponseError;
 use super::Denial;
 use crate::acl::{Acls, CLUSTER, Operation, Requester, Resource};
 use crate::protocol::admin::{
-    AdminCall, DescribeMirrors, LastMirroredOffsets, ListMirrors, Refusal,
+    AdminCall, DescribeMirrors, DescribeNode, LastMirroredOffsets, ListMirrors, Refusal,
+    SummarizeMirrors,
 };
 use crate::protocol::{RESOURCE_TOPIC, error_name};
 
@@ -103,7 +104,9 @@ impl Rights {
     pub(super) fn admin_call(&self, key: i16, body: &[u8]) -> Result<(), Refusal> {
         let Some(requester) = &self.requester else { return Ok(()) };
         let allowed = match key {
-            DescribeMirrors::KEY | ListMirrors::KEY => self.cluster(Operation::Describe),
+            DescribeMirrors::KEY | ListMirrors::KEY | SummarizeMirrors::KEY | DescribeNode::KEY => {
+                self.cluster(Operation::Describe)
+            }
             LastMirroredOffsets::KEY => {
                 let call: LastMirroredOffsets = serde_json::from_slice(body)
                     .map_err(|error| Refusal(format!("the request is malformed: {error}")))?;

@@ -19,7 +19,7 @@ use crate::protocol::admin::Cut;
 const LOST_RANGES_MAX: usize = 100;
 
 /// Where a partition is in the life of a mirror.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum PartitionState {
     /// There is no record of it.

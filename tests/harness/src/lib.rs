@@ -22,6 +22,7 @@ mod compare;
 mod driver;
 mod exported;
 mod group;
+mod http;
 mod kcat;
 mod kdc;
 mod node;
@@ -51,6 +52,7 @@ pub use compare::{
 pub use driver::clients_log;
 pub use exported::ExportedKafka;
 pub use group::{Commit, Member, MemberState};
+pub use http::{HttpAnswer, http};
 pub use kcat::{kcat, kcat_consume, kcat_read, kcat_write};
 pub use kdc::Kdc;
 pub use node::{Node, NodeBuilder};
@@ -58,7 +60,7 @@ pub use output::{
     AbortedTransaction, Cut, Listing, LostRange, PartitionReport, Report, Status, Verdict,
 };
 pub use port::Port;
-pub use process::{Outcome, run, run_briefly};
+pub use process::{Background, Outcome, run, run_briefly};
 pub use producer::{Load, NewRecord, Producer};
 pub use proxy::{Action, Proxy, Response};
 pub use raw::{RawBatch, now_ms};

@@ -9,7 +9,7 @@ use std::thread;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::reaper;
+use crate::reaper::{self, Scratch};
 use crate::wait::{wait_for, wait_until};
 
 const TAIL_LINES: usize = 40;
@@ -86,6 +86,26 @@ impl Drop for Process {
         if thread::panicking() {
             self.print_log_tail();
         }
+    }
+}
+
+/// A command that goes on until it is dropped.
+pub struct Background {
+    process: Process,
+    _scratch: Scratch,
+}
+
+impl Background {
+    /// Starts it.
+    pub fn start(command: &mut Command) -> Self {
+        let scratch = Scratch::create();
+        Self { process: Process::spawn(command, scratch.path().join("output")), _scratch: scratch }
+    }
+
+    /// The whole lines that it has written so far, to either output.
+    pub fn lines(&self) -> Vec<String> {
+        let log = self.process.log();
+        log.split_inclusive('\n').filter_map(|line| Some(line.strip_suffix('\n')?.into())).collect()
     }
 }
 

@@ -5,7 +5,10 @@ use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AdminCall, TakeSnapshot, TakenSnapshot};
+use super::{
+    AdminCall, DescribeNode, MirrorSummary, NodeReport, SummarizeMirrors, TakeSnapshot,
+    TakenSnapshot,
+};
 use crate::config::{Pattern, Properties};
 use crate::state::{AbortedTransaction, LostRange, PartitionState, StartFrom};
 
@@ -37,7 +40,9 @@ calls! {
     12_801 Forward -> String;
     12_802 VerifyMirror -> Verification;
     12_803 FollowVerification -> Verification;
+    12_804 SummarizeMirrors -> Vec<MirrorSummary>;
     12_805 TakeSnapshot -> TakenSnapshot;
+    12_806 DescribeNode -> NodeReport;
 }
 
 /// Asks another node of the same cluster about the partitions that it copies.

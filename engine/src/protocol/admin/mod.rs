@@ -5,6 +5,7 @@
 
 mod calls;
 mod snapshot;
+mod summary;
 
 use std::marker::PhantomData;
 
@@ -17,6 +18,7 @@ use kafka_protocol::protocol::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use snapshot::*;
+pub use summary::*;
 
 /// A request to a node's coordinator.
 pub trait AdminCall: Serialize + DeserializeOwned + Sync + 'static {
