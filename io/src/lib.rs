@@ -7,6 +7,7 @@
 
 mod bus_error;
 pub mod disk;
+mod huge;
 #[cfg(feature = "gssapi")]
 pub mod kerberos;
 pub mod limits;
@@ -25,6 +26,7 @@ mod tls;
 mod uncached;
 
 pub use bus_error::explain_bus_errors;
+pub use huge::DIRECT_PIECE_SIZE;
 pub use mapped::{Appender, Frozen};
 pub use pool::{Pool, off_runtime, side_by_side};
 pub use shard::{Backend, Cores, run_apart, spawn_shard};

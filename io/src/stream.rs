@@ -9,6 +9,7 @@ use std::{io, mem};
 use bytes::Bytes;
 use rustls::pki_types::CertificateDer;
 
+use crate::huge::{self, DIRECT_PIECE_SIZE};
 use crate::mapped::BLOCK_SIZE;
 use crate::socket::{Closer, Link, Socket, within};
 use crate::tls::Tls;
@@ -172,13 +173,20 @@ impl Stream {
             let kept = unread.len();
             let whole = len - kept >= WHOLE_SIZE_MIN;
             let wanted = if whole { len.min(kept + WHOLE_SIZE_MAX) } else { kept + self.read_size };
+            let fits = wanted <= DIRECT_PIECE_SIZE;
+            let is_large = position.is_some() && wanted >= DIRECT_PIECE_SIZE / 2;
+            if fits && is_large && huge::start(&buffer).is_none() {
+                let small = mem::replace(&mut buffer, huge::buffer());
+                buffer[unread.clone()].copy_from_slice(&small[unread.clone()]);
+            }
             let size = unread.end.max(wanted + position.map_or(0, |_| BLOCK_SIZE));
             if buffer.len() < size || buffer.len() > size + 2 * WHOLE_SIZE_MAX {
                 buffer.resize(size, 0);
                 buffer.shrink_to(2 * size);
             }
-            let start = position
-                .map_or(0, |position| position.wrapping_sub(buffer.as_ptr().addr()) % BLOCK_SIZE);
+            let base = huge::start(&buffer).filter(|_| fits).unwrap_or(0);
+            let address = buffer.as_ptr().addr() + base;
+            let start = base + position.map_or(0, |at| at.wrapping_sub(address) % BLOCK_SIZE);
             if unread.start != start {
                 buffer.copy_within(unread, start);
             }

@@ -14,7 +14,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use kmirror_io::{Backend, Stream, spawn_shard};
+use kmirror_io::{Backend, DIRECT_PIECE_SIZE, Stream, spawn_shard};
 use tokio::time::{sleep, timeout};
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
@@ -193,6 +193,26 @@ fn our_send_finishes_short_writes_of_many_parts() {
         stream.send(parts).await.unwrap();
         drop(stream);
         assert!(reader.join().unwrap().unwrap() == expected);
+    });
+}
+
+#[test]
+fn pieces_of_any_size_arrive_whole_and_aligned_like_their_file() {
+    on_both_back_ends(async |mut stream, mut far| {
+        let sizes = [7, 300_000, DIRECT_PIECE_SIZE, 9, 1 << 20, 9 << 20, 5, DIRECT_PIECE_SIZE, 70];
+        let pattern: Vec<u8> = (0..=250).collect();
+        let sent = Bytes::from(pattern.repeat(sizes.iter().sum::<usize>() / pattern.len() + 1));
+        let (copy, mut position) = (sent.clone(), 0);
+        let sender = std::thread::spawn(move || far.write_all(&copy).unwrap());
+        for size in sizes {
+            let is_read = stream.buffered().len() < size;
+            stream.fill_for(size, Some(position)).await.unwrap();
+            assert!(stream.buffered()[..size] == sent[position..][..size]);
+            assert!(!is_read || stream.buffered().as_ptr().addr() % 4096 == position % 4096);
+            stream.consume(size);
+            position += size;
+        }
+        sender.join().unwrap();
     });
 }
 

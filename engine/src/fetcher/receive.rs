@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
+use kmirror_io::DIRECT_PIECE_SIZE;
 
 use super::doubts::excuse_gap;
 use super::lane::Driver;
@@ -25,9 +26,8 @@ use crate::state::{Failure, Remedy};
 const THROTTLE_MAX: Duration = Duration::from_secs(300);
 /// A large record set is received, checked and written in pieces that stay in the CPU's cache.
 const PIECE_SIZE: usize = 256 << 10;
-/// A backlog that nobody reads is written past the page cache, in pieces that keep a disk busy.
-const DIRECT_PIECE_SIZE: usize = 2 << 20;
-/// For less than this, the wait for the disk costs more than the page cache.
+/// A backlog that nobody reads is written past the page cache. For less than this, the wait for the
+/// disk costs more than the cache.
 const DIRECT_SIZE_MIN: usize = 256 << 10;
 
 /// What a response says about the lane as a whole.
