@@ -352,19 +352,21 @@ fn nothing_is_written_while_many_acls_configs_and_groups_stay_the_same() {
 fn a_group_that_the_source_has_deleted_goes_in_time_but_not_from_a_topic_that_is_failed_over() {
     let kafka = Cluster::shared(Release::LATEST);
     let source = kafka.client();
+    let groups = ["fading", "filtered", "lasting", "moved"];
     for topic in ["fading-a", "fading-b"] {
         source.create_topic(topic, 1, &[]);
         source.fill(topic, 10, 10);
-        source.try_commit(&["fading", "lasting", "moved"], topic, 4, "").unwrap();
+        source.try_commit(&groups, topic, 4, "").unwrap();
     }
-    let builder = blank_node().set("mirror.groups.retention.ms", "500");
+    let builder = blank_node().set("mirror.groups.retention.ms", "2000");
     let node = builder.mirror(kafka.address(), "fading-.*").start();
     let copy = node.client();
-    for group in ["fading", "lasting", "moved"] {
+    for group in groups {
         ["fading-a", "fading-b"].iter().for_each(|it| _ = copy.wait_for_commit(group, it, 0, 4));
     }
     node.change("failover --mirror default --topic fading-b");
     copy.commit("moved", "fading-b", 6);
+    node.change("alter --mirror default --set mirror.groups.exclude=filtered");
 
     let names = ["moved", "fading"].map(|name| GroupId(name.into()));
     let mut broker = Wire::connect(kafka.address());
@@ -373,6 +375,6 @@ fn a_group_that_the_source_has_deleted_goes_in_time_but_not_from_a_topic_that_is
         assert_eq!(broker.call(2, &request).results[0].error_code, 0);
     }
     wait_for("the group to go", || copy.committed("fading", "fading-a"), Option::is_none);
-    let kept = [("fading", "fading-b"), ("lasting", "fading-a"), ("moved", "fading-a")];
-    assert_eq!(kept.map(|(group, topic)| copy.committed(group, topic)), [Some(4); 3]);
+    assert_eq!(copy.committed("fading", "fading-b"), Some(4));
+    assert_eq!(groups.map(|it| copy.committed(it, "fading-a")), [None, Some(4), Some(4), Some(4)]);
 }

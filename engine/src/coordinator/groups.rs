@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kmirror_io::mailbox::Sender;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
 use super::Coordinator;
@@ -62,6 +62,8 @@ pub(super) struct GroupSync {
     readers: HashMap<i32, Reader>,
     ledger: Ledger,
     hurry: Rc<Notify>,
+    /// The copied groups that the last review has not found on any source.
+    missing: watch::Sender<Vec<Arc<str>>>,
     /// Whether some of the source's groups have no coordinator.
     has_orphans: bool,
     pub(super) write_error: Option<String>,
@@ -89,6 +91,7 @@ impl GroupSync {
                 task.spawn_local(read_for_ever(
                     setup.clone(),
                     Rc::clone(&self.hurry),
+                    self.missing.subscribe(),
                     broker,
                     address.clone(),
                     view.cluster_id.clone(),
@@ -138,6 +141,7 @@ impl GroupSync {
 async fn read_for_ever(
     setup: ReaderSetup,
     hurry: Rc<Notify>,
+    mut missing: watch::Receiver<Vec<Arc<str>>>,
     broker: i32,
     address: Address,
     cluster_id: String,
@@ -160,6 +164,10 @@ async fn read_for_ever(
                     Connection::open(&address, &setup.settings).await?.checked(&cluster_id).await?
                 }
             };
+            if missing.has_changed().unwrap_or(false) {
+                let groups = missing.borrow_and_update().clone();
+                reader.ask_about(&mut open, &setup.source.config, &groups).await?;
+            }
             reader
                 .read(&mut open, &setup.source.config, &topics)
                 .await
@@ -250,11 +258,17 @@ impl<D: Destination> Coordinator<D> {
         };
         let listed: HashSet<_> = listings.into_iter().flatten().collect();
         let copied = self.destination.mirrored_groups().into_iter();
-        let gone = self.absences.review(copied.filter(|group| !listed.contains(group)));
+        let missing: Vec<_> = copied.filter(|group| !listed.contains(group)).collect();
+        self.sources.values().for_each(|it| _ = it.groups.missing.send_replace(missing.clone()));
+        let gone = self.absences.review(missing.into_iter());
         if gone.is_empty() {
             return;
         }
-        let topics = copies.map(|(name, _)| Arc::clone(name)).collect();
+        // The copy of a topic that has failed may be the only one left.
+        let is_well = |name: &&Arc<str>| {
+            self.state.entries_of(name).all(|it| it.record.state != PartitionState::Failed)
+        };
+        let topics = copies.map(|(name, _)| name).filter(is_well).cloned().collect();
         if let Err(error) = self.destination.forget_groups(gone, topics).await {
             tracing::warn!("cannot forget the groups that the source no longer has: {error}");
         }

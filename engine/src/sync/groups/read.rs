@@ -17,7 +17,7 @@ use crate::client::{Cause, ClientError, Connection};
 use crate::config::MirrorConfig;
 use crate::destination::OffsetKey;
 use crate::id::TopicPartition;
-use crate::protocol::{STRING_LEN_MAX, error_name};
+use crate::protocol::{STRING_LEN_MAX, error_name, string};
 
 /// From this version on, one OffsetFetch serves many groups. The one after the next has topic IDs.
 const BATCHED: i16 = 8;
@@ -31,6 +31,8 @@ pub struct GroupReader {
     known: HashMap<Arc<str>, Offsets>,
     /// When the last reading without any error was started.
     pub complete_as_of: Option<Instant>,
+    /// Those of the groups last asked about that may be there, although they are not read.
+    unseen: Vec<Arc<str>>,
     /// What kept the last reading from being complete.
     pub error: Option<String>,
     /// Whether the last reading lacked a group of the one before, which may have moved to a new broker.
@@ -67,9 +69,34 @@ impl GroupReader {
         self.known.values_mut().for_each(HashMap::clear);
     }
 
-    /// The groups of the last reading.
+    /// The groups of the last reading, and those that may only be out of its sight.
     pub fn groups(&self) -> Vec<Arc<str>> {
-        self.known.keys().cloned().collect()
+        self.known.keys().chain(&self.unseen).cloned().collect()
+    }
+
+    /// Finds those of the `missing` groups that a filter or a lost permission explains. Any broker
+    /// checks the permission before it looks for the group.
+    pub async fn ask_about(
+        &mut self,
+        connection: &mut Connection,
+        config: &MirrorConfig,
+        missing: &[Arc<str>],
+    ) -> Result<(), ClientError> {
+        let names: Vec<_> = missing.iter().map(|group| string(group)).collect();
+        let (version, responses) = fetch(connection, &names).await?;
+        let codes: Vec<_> = match version {
+            BATCHED.. => (responses.iter().flat_map(|response| &response.groups))
+                .map(|group| (group.group_id.as_str(), group.error_code))
+                .collect(),
+            _ => {
+                missing.iter().zip(&responses).map(|(name, it)| (&**name, it.error_code)).collect()
+            }
+        };
+        let denied = ResponseError::GroupAuthorizationFailed.code();
+        let unseen =
+            codes.into_iter().filter(|&(group, code)| code == denied || !config.wants_group(group));
+        self.unseen = unseen.map(|(group, _)| group.into()).collect();
+        Ok(())
     }
 
     /// Reads the commits on `topics`, which are sorted. One group's error stops no other.
@@ -98,8 +125,7 @@ impl GroupReader {
         let groups: Vec<_> = listed
             .filter(|group| group.len() <= STRING_LEN_MAX && config.wants_group(group))
             .collect();
-        let version = connection.version::<OffsetFetchRequest>()?.min(BATCHED + 1);
-        let responses = connection.call_all(&requests(&groups, version), version).await?;
+        let (version, responses) = fetch(connection, &groups).await?;
 
         let mut reading = Reading {
             since: self.complete_as_of,
@@ -137,6 +163,14 @@ impl GroupReader {
         self.error = error;
         Ok(reading)
     }
+}
+
+async fn fetch(
+    connection: &mut Connection,
+    groups: &[GroupId],
+) -> Result<(i16, Vec<OffsetFetchResponse>), ClientError> {
+    let version = connection.version::<OffsetFetchRequest>()?.min(BATCHED + 1);
+    Ok((version, connection.call_all(&requests(groups, version), version).await?))
 }
 
 fn requests(groups: &[GroupId], version: i16) -> Vec<OffsetFetchRequest> {
