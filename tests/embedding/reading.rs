@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kmirror_engine::admin::{AddTopicsToMirror, DescribeMirrors};
 use kmirror_engine::{Node, ReadError, Record, Wait};
-use kmirror_harness::{Client, Cluster, Isolation, Producer, Release, wait_for};
+use kmirror_harness::{Client, Cluster, Isolation, Producer, Release, wait_for, wait_until};
 
 use super::{Host, add, attach, call, config, create, done, failover, read_until, values_until};
 use crate::fixtures::{self, source_with};
@@ -58,6 +58,10 @@ fn a_reader_gets_what_a_read_committed_consumer_gets_from_any_offset() {
             assert_eq!(reader.offsets(), Some(view.start..view.end));
         }
     }
+
+    // The way to a sealed segment leads through another thread, which a caller need not wait for.
+    let mut reader = host.reader("embedded-codecs", 0).unwrap();
+    wait_until("an impatient read", || reader.read().wait_timeout(Duration::ZERO).is_some());
 
     let mut reader = host.reader("embedded-trimmed", 0).unwrap();
     reader.seek(12);

@@ -1,6 +1,7 @@
 //! Follows one partition's committed records, on the caller's thread.
 
 use std::ops::Range;
+use std::pin::Pin;
 use std::sync::{Arc, Weak};
 
 use kmirror_io::Pool;
@@ -58,6 +59,9 @@ pub enum ReadError {
     Stopped,
 }
 
+type ColdRead =
+    Pin<Box<dyn Future<Output = (Result<log::Read, log::ReadError>, Cursor)> + Send + Sync>>;
+
 /// What a read needs of its node. No other node can change the files while this lives.
 pub struct Lease {
     pub directory: DataDirectory,
@@ -87,6 +91,8 @@ pub struct Reader {
     /// The log's epoch at the last read. If it ends below the position, there has been a cut.
     epoch: Option<i32>,
     cursor: Cursor,
+    /// A read from this offset that waits for the disk. It outlasts a caller who gives up.
+    cold: Option<(i64, ColdRead)>,
     appended: Arc<Notify>,
 }
 
@@ -97,12 +103,22 @@ impl Reader {
         lease: Weak<Lease>,
     ) -> Self {
         let (cursor, appended) = (Cursor::checking(), Arc::default());
-        Self { partition, catalog, lease, log: None, position: None, epoch: None, cursor, appended }
+        Self {
+            partition,
+            catalog,
+            lease,
+            log: None,
+            position: None,
+            epoch: None,
+            cursor,
+            cold: None,
+            appended,
+        }
     }
 
     /// Makes the next read start at `offset`. Without this, the first starts where the log does.
     pub fn seek(&mut self, offset: i64) {
-        (self.position, self.epoch) = (Some(offset), None);
+        (self.position, self.epoch, self.cold) = (Some(offset), None, None);
     }
 
     /// Where the next read starts, after a seek or a read.
@@ -190,18 +206,27 @@ impl Reader {
     ) -> Result<log::Read, log::ReadError> {
         let request =
             ReadRequest { offset, max_bytes: READ_BYTES, at_least_one: true, committed: true };
-        match log.read(request, &mut self.cursor, Pace::Instant) {
-            Err(log::ReadError::Cold) => {
+        let (_, job) = match self.cold.take().filter(|(from, _)| *from == offset) {
+            Some(started) => self.cold.insert(started),
+            None => {
+                let read = log.read(request, &mut self.cursor, Pace::Instant);
+                if !matches!(read, Err(log::ReadError::Cold)) {
+                    return read;
+                }
                 let (log, mut cursor) = (Arc::clone(log), self.cursor.clone());
                 let (request, held) =
                     (ReadRequest { max_bytes: COLD_READ_BYTES, ..request }, Arc::clone(lease));
-                let job = move || (log.read(request, &mut cursor, Pace::Patient), cursor, held);
-                let read;
-                (read, self.cursor, _) = lease.pool.run(job).await;
-                read
+                let job = lease.pool.run(move || {
+                    let _held = held;
+                    (log.read(request, &mut cursor, Pace::Patient), cursor)
+                });
+                self.cold.insert((offset, Box::pin(job)))
             }
-            read => read,
-        }
+        };
+        let read;
+        (read, self.cursor) = job.await;
+        self.cold = None;
+        read
     }
 
     fn check_continuity(&self, log: &Log, position: i64) -> Result<(), ReadError> {
