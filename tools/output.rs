@@ -58,10 +58,17 @@ pub fn table<const N: usize>(
     let rows: Vec<_> = std::iter::once(titles.map(String::from)).chain(rows).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    // `format!` panics at a width past 65,535.
+    let pad = |cell: &str, width| cell.to_owned() + &" ".repeat(width - cell.chars().count());
     let line = |row: &[String; N]| {
-        let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| pad(cell, width)).collect();
         cells.join("  ").trim_end().into()
     };
     rows.iter().map(line).collect()
+}
+
+#[test]
+fn a_cell_can_have_any_length() {
+    let lines = table(["A", "B"], [["x".repeat(70_000), "y".into()]]);
+    assert_eq!(Vec::from_iter(lines.iter().map(String::len)), [70_003; 2]);
 }

@@ -50,13 +50,16 @@ tests:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations: {summary: "a has less than a tenth of its disk left."}
 
-  - name: partitions fail, records are lost and topics are skipped
+  - name: partitions fail or stop, and topics are skipped
     interval: 1m
     input_series:
       - {series: 'kmirror_partitions{mirror="east",state="MIRRORING",instance="a"}', values: 3 2 3 3}
       - {series: 'kmirror_partitions{mirror="east",state="FAILED",instance="a"}', values: 0 1 0 0}
       - {series: 'kmirror_partitions_damaged{mirror="east",instance="a"}', values: 0 0 0 1}
-      - {series: 'kmirror_lost_offsets_total{mirror="east",instance="a"}', values: 9 5 7}
+      - {series: 'kmirror_partitions{mirror="east",state="STOPPED",instance="a"}', values: 2 2 3}
+      - {series: 'up{job="kmirror",instance="a"}', values: 1+0x6}
+      - {series: 'up{job="kmirror-well",instance="b"}', values: 1+0x6}
+      - {series: 'kmirror_rpo_seconds{job="kmirror-well",instance="b"}', values: 1+0x6}
       - {series: 'kmirror_topics_skipped{mirror="east",instance="a"}', values: 1+0x6}
     alert_rule_test:
       - eval_time: 1m
@@ -66,17 +69,36 @@ tests:
             exp_annotations: {summary: "east has failed or damaged partitions. Run `kmirror describe --failed`."}
       - {eval_time: 2m, alertname: KmirrorPartitionsFailed}
       - {eval_time: 3m, alertname: KmirrorPartitionsFailed, exp_alerts: *failed}
-      - {eval_time: 1m, alertname: KmirrorOffsetsLost}
+      - {eval_time: 1m, alertname: KmirrorPartitionsStopped}
       - eval_time: 2m
-        alertname: KmirrorOffsetsLost
+        alertname: KmirrorPartitionsStopped
         exp_alerts:
-          - exp_labels: {mirror: east, severity: critical}
-            exp_annotations: {summary: "Within the last day, the source of east deleted records before they were copied."}
+          - exp_labels: {mirror: east, severity: warning}
+            exp_annotations: {summary: "Within the last hour, partitions of east were failed over or deleted on the source."}
+      - eval_time: 5m
+        alertname: KmirrorNothingCopied
+        exp_alerts:
+          - exp_labels: {job: kmirror, instance: a, severity: critical}
+            exp_annotations: {summary: "a has no mirror, or all are failed over."}
       - eval_time: 5m
         alertname: KmirrorTopicsSkipped
         exp_alerts:
           - exp_labels: {mirror: east, severity: warning}
             exp_annotations: {summary: "Some topics match east and are not mirrored. Run `kmirror ready`."}
+
+  - name: records are lost, also while the node is down for days
+    interval: 1h
+    input_series:
+      - {series: 'kmirror_lost_offsets_total{mirror="east",instance="a"}', values: 9+0x25 5 7 _x48 8+0x25}
+    alert_rule_test:
+      - {eval_time: 26h, alertname: KmirrorOffsetsLost}
+      - eval_time: 27h
+        alertname: KmirrorOffsetsLost
+        exp_alerts: &lost
+          - exp_labels: {mirror: east, severity: critical}
+            exp_annotations: {summary: "Within the last day, the source of east deleted records before they were copied."}
+      - {eval_time: 76h, alertname: KmirrorOffsetsLost, exp_alerts: *lost}
+      - {eval_time: 101h, alertname: KmirrorOffsetsLost}
 
   - name: a disk fills and a certificate runs out
     interval: 1m

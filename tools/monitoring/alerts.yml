@@ -19,6 +19,21 @@ groups:
         annotations:
           summary: "A failover of {{ $labels.mirror }} could lose more than 30 s of records. Run `kmirror ready`."
 
+      - alert: KmirrorNothingCopied
+        expr: up{job=~"kmirror.*"} == 1 unless on (job) kmirror_rpo_seconds
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no mirror, or all are failed over."
+
+      - alert: KmirrorPartitionsStopped
+        expr: >-
+          max without (instance, state)
+          (kmirror_partitions{state="STOPPED"} - min_over_time(kmirror_partitions{state="STOPPED"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Within the last hour, partitions of {{ $labels.mirror }} were failed over or deleted on the source."
+
       - alert: KmirrorPartitionsFailed
         expr: >-
           max without (instance, state) (kmirror_partitions{state="FAILED"}) > 0
@@ -29,7 +44,13 @@ groups:
 
       - alert: KmirrorOffsetsLost
         # Unlike increase(), this is not fooled by a count that falls when a topic is dropped.
-        expr: max without (instance) (kmirror_lost_offsets_total - min_over_time(kmirror_lost_offsets_total[1d])) > 0
+        # The second part sees a loss that is in a node's first sample, as after a long outage.
+        expr: >-
+          max without (instance) (kmirror_lost_offsets_total - min_over_time(kmirror_lost_offsets_total[1d])) > 0
+          or max without (instance) (kmirror_lost_offsets_total) > (
+            max without (instance) (last_over_time(kmirror_lost_offsets_total[14d] offset 1d))
+            or 0 * max without (instance) (kmirror_lost_offsets_total)
+          )
         labels: {severity: critical}
         annotations:
           summary: "Within the last day, the source of {{ $labels.mirror }} deleted records before they were copied."

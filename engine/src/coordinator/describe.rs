@@ -205,7 +205,7 @@ impl<D: Destination> Coordinator<D> {
             lag: source_offset.zip(end).map(|(source, end)| (source - end).max(0)),
             state: self.shown_state(entry, catalog),
             error_message: (!errors.is_empty()).then(|| errors.join("; ")),
-            damaged: is_unopened || damage.is_some(),
+            damaged: is_unopened || damage.is_some() || log.is_ok_and(|log| log.has_lost_write()),
             note: self
                 .warning(entry, &partition, catalog, life_ms)
                 .filter(|_| is_copy)

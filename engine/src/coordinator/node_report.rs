@@ -97,6 +97,7 @@ impl<D: Destination> Coordinator<D> {
         NodeReport {
             node_id: self.config.node_id,
             joined: self.config.join.is_some(),
+            metadata_refresh_ms: self.config.metadata_refresh.as_millis() as u64,
             certificates: sources.collect(),
             traffic: traffic.collect(),
             ..NodeReport::default()

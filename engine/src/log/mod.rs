@@ -219,6 +219,11 @@ impl Log {
     pub fn sync_error(&self) -> Option<String> {
         self.contents().sync_error.as_ref().map(ToString::to_string)
     }
+
+    /// Whether the disk lacks something that the log has. No failover can finish before a restart.
+    pub fn has_lost_write(&self) -> bool {
+        self.contents().check_writes().is_err()
+    }
 }
 
 #[cfg(test)]

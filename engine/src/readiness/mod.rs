@@ -50,7 +50,7 @@ pub fn assess(
     };
     let mut findings = Vec::new();
     for summary in mirrors {
-        let lines = mirror(summary, max_rpo.as_millis() as u64);
+        let lines = mirror(summary, max_rpo.as_millis() as u64, node.metadata_refresh_ms);
         findings.extend(lines.into_iter().map(|line| of(Some(&summary.mirror), line)));
     }
     let is_idle = mirrors.iter().all(|summary| summary.totals.is_failed_over());
@@ -65,7 +65,7 @@ pub fn assess(
     findings
 }
 
-fn mirror(summary: &MirrorSummary, max_ms: u64) -> Vec<Line> {
+fn mirror(summary: &MirrorSummary, max_ms: u64, refresh_ms: u64) -> Vec<Line> {
     let MirrorSummary { totals, sync, .. } = summary;
     let mut lines: Vec<_> = summary.remarks.iter().map(remark).collect();
     if totals.is_failed_over() {
@@ -92,18 +92,27 @@ fn mirror(summary: &MirrorSummary, max_ms: u64) -> Vec<Line> {
     lines.extend(
         sync.acl_sync_error.iter().map(|it| (Warning, "ACLs", format!("not synced: {it}"))),
     );
-    if summary.skipped_topics == 0 && sync.topics_sync_age_ms.is_some() {
-        lines.push((
-            Verdict::Ok,
-            "topics",
-            format!("{} mirrored, none skipped", summary.topic_count),
-        ));
-    }
+    lines.extend(topics(summary, max_ms.saturating_add(refresh_ms)));
     lines.extend(summary.transactional_topics.iter().map(|topics| {
         let advice = "after a failover, transactional producers need `kmirror export`";
         (Warning, "transactions", format!("in {topics}; {advice}"))
     }));
     lines
+}
+
+/// The recovery point covers only what is being copied, so this says what else there may be.
+fn topics(summary: &MirrorSummary, max_ms: u64) -> impl Iterator<Item = Line> {
+    let cause = "what the source has got since is not being copied".into();
+    let list = match age("topic list", summary.sync.topics_sync_age_ms, max_ms, Some(cause)) {
+        (Verdict::Ok, _, age) => (summary.skipped_topics == 0).then(|| {
+            let count = summary.copied_topics;
+            (Verdict::Ok, "topics", format!("{count} mirrored, none skipped; the list is {age}"))
+        }),
+        failed => Some(failed),
+    };
+    let stopped = summary.stopped_topics.iter();
+    let stopped = stopped.map(|it| (Warning, "topics", format!("STOPPED, and not copied: {it}")));
+    list.into_iter().chain(stopped)
 }
 
 fn remark((kind, text): &(RemarkKind, String)) -> Line {

@@ -12,13 +12,21 @@ fn row(topic: &str, partition: i32) -> Description {
         state: PartitionState::Mirroring,
         lag: Some(1),
         recovery_point_age_ms: Some(500),
-        sync: SyncStatus { offset_sync_age_ms: Some(900), ..SyncStatus::default() },
+        sync: SyncStatus {
+            offset_sync_age_ms: Some(900),
+            topics_sync_age_ms: Some(900),
+            ..SyncStatus::default()
+        },
         ..Description::default()
     }
 }
 
 fn node(free_bytes: u64) -> NodeReport {
-    NodeReport { disk: Some(Disk { free_bytes, total_bytes: 100 << 30 }), ..NodeReport::default() }
+    NodeReport {
+        disk: Some(Disk { free_bytes, total_bytes: 100 << 30 }),
+        metadata_refresh_ms: 5000,
+        ..NodeReport::default()
+    }
 }
 
 /// What is not ok, in 1970.
@@ -53,6 +61,12 @@ fn one_partition_decides_for_its_mirror_and_unknown_is_never_well() {
     );
     check(|row| row.sync.offset_sync_age_ms = None, &["Failed group offsets: of unknown age"]);
     check(|row| (row.state, row.recovery_point_age_ms) = (PartitionState::Stopped, None), &[]);
+    check(|row| row.sync.topics_sync_age_ms = Some(35_000), &[]);
+    check(|row| row.sync.topics_sync_age_ms = Some(35_001), &["Failed topic list: 35.1 s old"]);
+    check(
+        |row| (row.state, row.topic) = (PartitionState::Stopped, Some("gone".into())),
+        &["Warning topics: STOPPED, and not copied: gone"],
+    );
     check(|row| row.state = PartitionState::Paused, &["Warning partitions: 1 of 2 PAUSED"]);
     check(
         |row| (row.state, row.error_message) = (PartitionState::Failed, Some("why".into())),
@@ -83,7 +97,11 @@ fn a_node_that_copies_nothing_is_not_ready() {
     let empty = complaints(&node(50 << 30), &[Description::default()]);
     assert_complaints(
         empty,
-        &["Failed recovery point: of unknown age", "Failed group offsets: of unknown age"],
+        &[
+            "Failed recovery point: of unknown age",
+            "Failed group offsets: of unknown age",
+            "Failed topic list: of unknown age",
+        ],
     );
 }
 

@@ -164,7 +164,11 @@ pub struct MirrorSummary {
     pub oldest_partition: Option<String>,
     /// How many topics it has.
     pub topic_count: usize,
-    /// Up to 500 of them: first those that do not keep up, and then by name.
+    /// How many of them are not failed over.
+    pub copied_topics: usize,
+    /// The first few that are.
+    pub stopped_topics: Option<String>,
+    /// Up to 500 topics: first those that do not keep up, and then by name.
     pub topics: Vec<(String, Totals)>,
     /// How many topics match and are not mirrored.
     pub skipped_topics: usize,
@@ -185,6 +189,9 @@ impl MirrorSummary {
         // An order by age would change at each scrape, and so would the series that are exported.
         topics.sort_by_key(|(_, totals)| (totals.is_failed_over(), totals.keeps_up()));
         let topic_count = topics.len();
+        let copied_topics = topics.partition_point(|(_, totals)| !totals.is_failed_over());
+        let stopped: Vec<_> = topics[copied_topics..].iter().map(|(name, _)| name).collect();
+        let stopped_topics = (!stopped.is_empty()).then(|| some_of(stopped));
         topics.truncate(TOPICS_MAX);
         let copies = || rows.iter().filter(|row| row.is_copy());
         let oldest =
@@ -196,6 +203,8 @@ impl MirrorSummary {
             sync: copies().next().unwrap_or(&rows[0]).sync.clone(),
             oldest_partition: oldest.and_then(Description::name),
             topic_count,
+            copied_topics,
+            stopped_topics,
             topics,
             skipped_topics: rows.iter().filter(is_skipped).count(),
             transactional_topics: None,
@@ -232,6 +241,8 @@ pub struct NodeReport {
     pub node_id: i32,
     /// Whether it has joined a Kafka cluster.
     pub joined: bool,
+    /// How often it looks for new topics and partitions.
+    pub metadata_refresh_ms: u64,
     /// The file system of its data directory.
     pub disk: Option<Disk>,
     /// Its own certificates, and for each mirror that of the source's brokers which expires first.
