@@ -187,13 +187,15 @@ fn a_clone_is_guarded_like_its_node_and_has_no_login_for_the_source() {
         fs::set_permissions(node.data_dir().join(path), Permissions::from_mode(mode)).unwrap();
     }
 
-    let (mut clone, _) = clone_of(&node, guarded_node(&ports[2]), "");
+    let (mut clone, report) = clone_of(&node, guarded_node(&ports[2]), "");
     let has_secret = |node: &Node| {
         let mut files = tree(&node.data_dir()).into_values();
         files.any(|bytes| String::from_utf8_lossy(&bytes).contains(&password("mirror")))
     };
     assert_eq!([&node, &clone].map(has_secret), [true, false]);
-    let paths = changed.map(|(path, _)| path).into_iter();
+    assert_eq!(clone.data_dir().metadata().unwrap().mode() & 0o7777, 0o700);
+    assert_eq!(report["guarded"], true);
+    let paths = changed.map(|(path, _)| path).into_iter().skip(1);
     for path in paths.chain(["users", "users/YWxpY2U", "kmirror.guarded"]) {
         let mode = |node: &Node| node.data_dir().join(path).metadata().unwrap().mode();
         assert_eq!(mode(&clone), mode(&node), "{path}");
@@ -234,6 +236,19 @@ fn sealed_segments_are_shared_until_either_side_cuts_or_exports_them() {
     clone.change("add --mirror east --topic orders --truncate");
     assert_same_records(&client, &clone, "orders");
     assert!(files(&node).into_iter().map(read).eq(before));
+}
+
+#[test]
+fn a_clone_does_not_send_its_clients_to_its_node() {
+    let port = Port::reserve();
+    let listeners = format!("PLAINTEXT://{}", port.address());
+    let node = blank_node().set("advertised.listeners", &listeners).start();
+    let (mut clone, _) = clone_of(&node, blank_node(), "");
+    let mut start = Command::new(BINARY);
+    start.args(["run", "--listen", "127.0.0.1:0", "--data-dir"]).arg(clone.data_dir());
+    start.args(["--override", &format!("advertised.listeners={listeners}")]);
+    run_briefly(&mut start).assert_failure(1, "would send its clients to its node");
+    clone.start();
 }
 
 #[test]

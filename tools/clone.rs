@@ -10,6 +10,8 @@ use crate::{output, remote};
 
 /// Beside a node on the default port.
 const LISTENER: &str = "127.0.0.1:9292";
+const GUARDED: &str = "Give the node's own settings, and its listeners on other ports. Without them the \
+    clone has no logins and no ACLs.";
 
 pub fn clone(arguments: &CloneNode) -> anyhow::Result<()> {
     let &CloneNode { ref to, undelete, change: Change { dry_run, ref target } } = arguments;
@@ -47,7 +49,14 @@ fn describe(report: &CloneReport, undelete: bool) -> Vec<String> {
     } else {
         let directory = shell_word(&report.directory);
         lines.push("The node itself goes on as before. Start the clone with:".into());
-        lines.push(format!("  kmirror run --data-dir {directory} --listen {LISTENER}"));
+        if report.guarded {
+            lines.push(format!(
+                "  kmirror run --config FILE --data-dir {directory} --listen LISTENERS"
+            ));
+            lines.push(GUARDED.into());
+        } else {
+            lines.push(format!("  kmirror run --data-dir {directory} --listen {LISTENER}"));
+        }
     }
     lines
 }

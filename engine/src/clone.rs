@@ -5,7 +5,7 @@
 //! from the disk anyway.
 
 use std::collections::HashMap;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -75,6 +75,8 @@ pub struct CloneReport {
     pub directory: String,
     /// Its cluster's ID, which is the node's.
     pub cluster_id: String,
+    /// Whether the node has logins or ACLs, which the clone has only with the node's settings.
+    pub guarded: bool,
     /// How many topics, without the internal ones.
     pub topics: usize,
     /// How many partitions they have.
@@ -132,6 +134,7 @@ impl CloneTarget {
             dry_run: snapshot.is_none(),
             directory: self.path.display().to_string(),
             cluster_id: taken.cluster_id,
+            guarded: taken.guarded,
             topics: taken.topics,
             partitions: taken.partitions,
             linked_bytes: 0,
@@ -153,12 +156,14 @@ impl CloneTarget {
         let directory = DataDirectory::begin_clone(&self.path, cluster_id, config.segment_bytes)?;
         let build = || {
             // Whoever may not read the node's records may not read these.
-            let mode = node.metadata().map_err(at(node))?.permissions();
-            fs::set_permissions(&self.path, mode).map_err(at(&self.path))?;
+            let mode = |path: &Path| path.metadata().map(|it| it.mode()).map_err(at(path));
+            let narrower = fs::Permissions::from_mode(mode(node)? & mode(&self.path)? & 0o777);
+            fs::set_permissions(&self.path, narrower).map_err(at(&self.path))?;
             let links = snapshot.can_link_into(&self.path);
             self.count_space(&mut report, snapshot.extent(), node, links)?;
             crash::point();
             snapshot.place_in(&self.path, links)?;
+            directory.note_original(&taken.advertised)?;
             crash::point();
             take_writes(&directory, config, taken.with_hidden, &mut report)?;
             crash::point();

@@ -100,6 +100,7 @@ impl Node {
         crate::limits::check_files(config.client_sockets_max(), shards);
         let checked = server::check(&config)?;
         let directory = DataDirectory::open(&config.directory, config.segment_bytes)?;
+        directory.check_advertised(config.advertised())?;
         // A run without listeners says nothing about who may use the topics after an export.
         if !checked.is_empty() {
             directory.set_guarded(config.enforces_acls())?;

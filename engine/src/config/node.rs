@@ -129,6 +129,11 @@ impl NodeConfig {
         self.client_limits.connections_max * each.max().unwrap_or(0)
     }
 
+    /// The addresses in `advertised.listeners`.
+    pub(crate) fn advertised(&self) -> Vec<String> {
+        self.listeners.iter().flat_map(|it| &it.advertised).map(ToString::to_string).collect()
+    }
+
     /// As soon as one of the node's own listeners tells its clients apart, the ACLs hold on all of them.
     pub(crate) fn enforces_acls(&self) -> bool {
         self.listeners.iter().any(|listener| listener.relay.is_none() && listener.identifies())

@@ -20,6 +20,7 @@ impl<D: Destination> Coordinator<D> {
             self.sync_offsets().await;
         }
         let mut taken = self.destination.take_snapshot(call).await?;
+        (taken.guarded, taken.advertised) = (self.config.enforces_acls(), self.config.advertised());
         taken.id.inspect(|id| tracing::info!("took the snapshot {id} for a clone"));
         for mirror in Vec::from_iter(self.state.mirrors.keys().map(ToString::to_string)) {
             let call = RemoveTopicsFromMirror { mirror, dry_run: true, ..Default::default() };

@@ -44,6 +44,12 @@ pub(super) enum Failure {
     Gone(PathBuf),
     #[error("Kafka's log.dirs cannot name {}, which has a comma or is not UTF-8; rename it", .0.display())]
     Unnameable(PathBuf),
+    #[error(
+        "{} MiB of segments are shared with a clone or its node and have to be copied, but the disk can spare \
+         only {} MiB; free some space, delete the clone, or move this directory to another disk",
+        needed.div_ceil(1 << 20), spare >> 20
+    )]
+    Shared { needed: u64, spare: u64 },
     #[error("Kafka cannot listen on {0}: {1}")]
     Address(Address, &'static str),
     #[error("the export needs the listener name {0} for itself; give the node's another")]

@@ -100,6 +100,7 @@ fn run(options: &Options) -> Result<Outcome, Failure> {
         let pool = Pool::new().map_err(at("start threads for", directory.path()))?;
         let (node, state) = Standalone::open(directory.clone(), pool)?;
         let plan = Plan::new(options, &config, &directory, &node, &state)?;
+        check_space(&plan, &directory)?;
         if !options.dry_run {
             directory.release_reserve();
             node.close()?;
@@ -113,6 +114,14 @@ fn run(options: &Options) -> Result<Outcome, Failure> {
         finish(&directory)?;
     }
     Ok(Outcome { properties: directory.path().join(PROPERTIES_FILE), summary })
+}
+
+/// Segments that a clone shares have to be copied, on a disk that its node or the clone needs too.
+fn check_space(plan: &Plan, directory: &DataDirectory) -> Result<(), Failure> {
+    let needed: u64 = plan.partitions.iter().map(|partition| partition.shared_bytes).sum();
+    let usage = disk::usage(directory.path()).map_err(at("measure", directory.path()))?;
+    let spare = usage.free - DataDirectory::short_below(&usage).min(usage.free / 2);
+    if needed <= spare { Ok(()) } else { Err(Failure::Shared { needed, spare }) }
 }
 
 /// Builds Kafka's directory under another name, durably.

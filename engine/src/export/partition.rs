@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use kmirror_io::{Frozen, disk};
@@ -47,6 +48,8 @@ pub(super) struct Partition {
     /// Above that of every batch, or a new follower would skip the batches and never catch up.
     pub(super) leader_epoch: i32,
     pub(super) bytes: u64,
+    /// Of them, those in files that have another hard link.
+    pub(super) shared_bytes: u64,
     pub(super) extremes: Extremes,
     /// Above every ID in its batches that Kafka could hand out.
     pub(super) next_producer_id: i64,
@@ -61,6 +64,7 @@ impl Partition {
             start_offset: 0,
             leader_epoch: 1,
             bytes: 0,
+            shared_bytes: 0,
             extremes: Extremes::default(),
             next_producer_id: 0,
         }
@@ -120,6 +124,9 @@ impl Partition {
             (position, end) = (position + header.size, Some(header.next_offset()));
         }
         self.bytes += bytes.len() as u64;
+        if path.metadata().map_err(at("open", path))?.nlink() > 1 {
+            self.shared_bytes += bytes.len() as u64;
+        }
         self.extremes = self.extremes.join(found);
         Ok(end)
     }

@@ -158,6 +158,9 @@ pub(super) struct Summary {
     pub(super) was_complete: bool,
     /// The records below this offset were hidden when the log was last failed over.
     pub(super) mirrored_start: i64,
+    /// Where the log ended when its source last overtook an open transaction.
+    #[serde(default)]
+    pub(super) forgotten_until: i64,
     /// Since when each segment has been wholly below the log start, by base offset.
     pub(super) hidden_since: BTreeMap<i64, i64>,
     pub(super) cleaned: Cleaned,

@@ -23,6 +23,8 @@ const LOCK_FILE: &str = ".lock";
 const LOST_AND_FOUND: &str = "lost+found";
 /// It is there if the node enforced its ACLs when it last ran. Being empty, it fits on a full disk.
 pub(super) const GUARDED_FILE: &str = "kmirror.guarded";
+/// In a clone, the addresses that its node advertises, one on each line.
+const ORIGINAL_FILE: &str = "kmirror.original";
 /// Where an export builds Kafka's directory.
 const STAGING_DIRECTORY: &str = "kmirror.exporting";
 /// Space that is set aside, so that a failover works even if another program has filled the disk.
@@ -57,6 +59,11 @@ pub enum DirectoryError {
     Unfinished(PathBuf),
     #[error("{} is not empty (it holds {entry:?}); a clone needs a new or an empty directory", path.display())]
     Occupied { path: PathBuf, entry: String },
+    #[error(
+        "this is a clone, and advertised.listeners would send its clients to its node at {address}; override \
+         that key or, if the clone is to replace the node, delete {}", path.display()
+    )]
+    Original { path: PathBuf, address: String },
     #[error(transparent)]
     Disk(#[from] LogError),
 }
@@ -290,6 +297,27 @@ impl DataDirectory {
         remove_contents(path)?;
         let identity = Identity { unfinished: true, ..Identity::new(cluster_id) }.write(path)?;
         Ok(Self::new(path.into(), &identity, lock, segment_bytes))
+    }
+
+    /// Notes the addresses that the clone's node advertises.
+    pub fn note_original(&self, advertised: &[String]) -> Result<(), LogError> {
+        let path = self.path.join(ORIGINAL_FILE);
+        match advertised {
+            [] => Ok(()),
+            _ => fs::write(&path, advertised.join("\n")).context("write", &path),
+        }
+    }
+
+    /// Refuses an address of a clone's node. A drill's groups would commit there, past records that the
+    /// real ones have not read.
+    pub fn check_advertised(&self, advertised: Vec<String>) -> Result<(), DirectoryError> {
+        let path = self.path.join(ORIGINAL_FILE);
+        let taken = match fs::read_to_string(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            other => other.context("read", &path)?,
+        };
+        let address = advertised.into_iter().find(|it| taken.lines().any(|line| line == it));
+        address.map_or(Ok(()), |address| Err(DirectoryError::Original { path, address }))
     }
 
     /// Makes all of a clone durable, and then lets a node start in it.

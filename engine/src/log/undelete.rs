@@ -9,7 +9,7 @@ use super::contents::{ActiveSegment, SealedSegment};
 use super::files::{self, Unsynced};
 use super::index::{IndexFile, OffsetEntry};
 use super::transactions::OpenTransactions;
-use super::{Log, LogError, Writer};
+use super::{Log, LogError, OpenTransaction, Writer};
 use crate::batch::{self, Header, Outcome};
 
 impl Writer {
@@ -47,14 +47,19 @@ impl Log {
             last = Some(batch.header);
             Ok(ControlFlow::Continue(()))
         })?;
-        let Some(last) = last.filter(|last| last.next_offset() < next) else { return Ok(true) };
+        // Even without a gap: a batch that holds the source's log start comes whole.
+        let is_doubtful = next <= self.contents().summary.forgotten_until;
+        let Some(last) = last.filter(|it| is_doubtful || it.next_offset() < next) else {
+            return Ok(true);
+        };
+        let gap = last.next_offset()..next;
 
         let mut open = self.open_after(offsets)?;
         let known = OpenTransactions::load(&self.directory, next)?;
-        let forgotten: Vec<_> = (open.iter())
-            .filter(|open| known.iter().all(|known| known.producer_id != open.producer_id))
-            .collect();
-        let gap = last.next_offset()..next;
+        let goes_on = |open: &OpenTransaction| {
+            known.iter().any(|it| it.producer_id == open.producer_id && it.first_offset < gap.start)
+        };
+        let forgotten: Vec<_> = open.iter().filter(|open| !goes_on(open)).collect();
         if forgotten.is_empty() || forgotten.len() as i64 > gap.end - gap.start {
             return Ok(forgotten.is_empty());
         }

@@ -109,6 +109,9 @@ impl Writer {
         self.roll(offset, &OpenTransactions::default(), |contents| {
             let summary = &mut contents.summary;
             summary.positioned = true;
+            if summary.open_transactions.first_offset().is_some() {
+                summary.forgotten_until = summary.end_offset;
+            }
             summary.end_offset = offset;
             // Their markers, and the epoch that precedes `offset`, are among what is gone.
             (summary.open_transactions, summary.unfinished_from) = Default::default();

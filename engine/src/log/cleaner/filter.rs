@@ -36,7 +36,13 @@ pub(super) struct Filter {
 }
 
 impl Filter {
-    pub(super) fn new(policy: Cleaning, cleaned_until: i64, now_ms: i64) -> Self {
+    /// `with_data` are the producers whose transactions have batches before those that it is shown.
+    pub(super) fn new(
+        policy: Cleaning,
+        cleaned_until: i64,
+        now_ms: i64,
+        with_data: HashSet<i64>,
+    ) -> Self {
         Self {
             latest: LatestOffsets::default(),
             until: 0,
@@ -45,7 +51,7 @@ impl Filter {
             now_ms,
             new_horizon_ms: now_ms.saturating_add(policy.delete_retention_ms),
             last_batches: HashMap::new(),
-            with_data: HashSet::new(),
+            with_data,
         }
     }
 

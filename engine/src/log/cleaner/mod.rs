@@ -8,6 +8,7 @@ mod filter;
 mod latest;
 mod swap;
 
+use std::collections::HashSet;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,6 +18,7 @@ use latest::LatestOffsets;
 use serde::{Deserialize, Serialize};
 pub(super) use swap::{Rewrite, finish_swap};
 
+use super::transactions::OpenTransactions;
 use super::{AbortedSet, Log, LogError, Pace, Thoroughness};
 use crate::batch::{Batch, BatchError};
 use crate::config::Cleaning;
@@ -113,9 +115,8 @@ impl Log {
         self.sync(Thoroughness::Routine)?;
 
         let (mut pass, markers_end) = (Pass { log: self, stop, generation }, self.markers_end());
-        let Some(mut filter) =
-            pass.survey(&spans, dirty_from, memory, Filter::new(policy, cleaned.until, now_ms))?
-        else {
+        let filter = Filter::new(policy, cleaned.until, now_ms, self.begun_hidden(&spans[0])?);
+        let Some(mut filter) = pass.survey(&spans, dirty_from, memory, filter)? else {
             return Ok(());
         };
         spans.retain(|span| span.offsets.start < filter.until);
@@ -135,6 +136,17 @@ impl Log {
             pass.generation = generation;
         }
         Ok(())
+    }
+
+    /// The producers of the transactions that reach from a hidden segment into `first`. Their markers
+    /// stay for as long as those records can be undeleted.
+    fn begun_hidden(&self, first: &Span) -> Result<HashSet<i64>, LogError> {
+        let (_files, base) = (self.read_files(), first.offsets.start);
+        if self.contents().sealed.first().is_none_or(|oldest| oldest.base_offset >= base) {
+            return Ok(HashSet::new());
+        }
+        let open = OpenTransactions::load(&self.directory, base)?;
+        Ok(open.iter().map(|open| open.producer_id).collect())
     }
 
     /// No marker lies from this offset on. A failover never cuts below it.

@@ -10,7 +10,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
@@ -299,14 +299,19 @@ fn copy(from: &Path, metadata: &fs::Metadata, to: &Path, size: u64) -> io::Resul
     if io::copy(&mut File::open(from)?.take(size), &mut copy)? < size {
         return Err(io::Error::other(format!("{} has become shorter", from.display())));
     }
-    copy.set_permissions(metadata.permissions())?;
+    copy.set_permissions(plain_mode(metadata))?;
     // Retention goes by it if the records have no timestamps.
     copy.set_modified(metadata.modified()?)
 }
 
+/// Without the setuid and setgid bits, which a hardened service may not set, and root must not copy.
+fn plain_mode(metadata: &fs::Metadata) -> fs::Permissions {
+    fs::Permissions::from_mode(metadata.permissions().mode() & 0o777)
+}
+
 /// Makes a directory with the mode of another.
 fn create_like(original: &Path, path: &Path) -> Result<(), LogError> {
-    let permissions = original.metadata().context("open", original)?.permissions();
+    let permissions = plain_mode(&original.metadata().context("open", original)?);
     fs::create_dir(path)
         .and_then(|()| fs::set_permissions(path, permissions))
         .context("create", path)

@@ -155,6 +155,32 @@ fn undeleting_stops_at_a_gap_that_has_no_room_for_the_markers() {
 }
 
 #[test]
+fn undeleting_stops_where_a_transaction_was_forgotten_without_a_gap() {
+    let node = Site::with(|_| ());
+    node.append(&[transactional(0, 2, 1)]);
+    node.log.blocking_writer().start_at(4).unwrap();
+    node.append(&[plain(2, 4), marker(6, 1, Outcome::Abort)]);
+    let clone = node.take_over(node.offer());
+    assert_eq!(clone.log.blocking_writer().undelete(0).unwrap(), 2..4);
+}
+
+#[test]
+fn compaction_keeps_the_marker_of_a_transaction_that_can_be_undeleted() {
+    let mut node = Site::with(|_| ());
+    for samples in
+        [[plain(0, 1), transactional(1, 2, 1)], [marker(3, 1, Outcome::Abort), plain(4, 1)]]
+    {
+        node.append(&samples);
+        node.log.blocking_writer().roll_now().unwrap();
+    }
+    node.log.advance_start(3);
+    (0..2).for_each(|_| node.change((3, 0)));
+    let clone = node.take_over(node.offer());
+    assert_eq!(clone.log.blocking_writer().undelete(0).unwrap(), 0..3);
+    assert_eq!(clone.served().1, [1]);
+}
+
+#[test]
 fn a_snapshot_is_swept_once_it_has_waited_in_vain_and_never_while_it_is_used() {
     let node = Site::with(|_| ());
     let (_, used, now_ms) = (node.offer(), node.offer(), clock::now_ms());

@@ -25,6 +25,10 @@ pub struct TakenSnapshot {
     /// A dry run has none.
     pub(crate) id: Option<crate::id::Id>,
     pub(crate) with_hidden: bool,
+    /// Whether the node enforces its ACLs.
+    pub(crate) guarded: bool,
+    /// The addresses in its `advertised.listeners`.
+    pub(crate) advertised: Vec<String>,
     pub(crate) topics: usize,
     pub(crate) partitions: usize,
     pub(crate) sealed_bytes: u64,
