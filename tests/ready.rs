@@ -36,19 +36,19 @@ fn wait_for_findings(node: &Node, starts: &[&str]) {
 
 #[test]
 fn transactions_and_users_without_credentials_warn_and_a_skipped_topic_fails() {
-    let ((kafka, source), port) = (source_with("rehearsed", 1), Port::reserve());
-    source.create_topic("rehearsed-plain", 1, &[]);
-    write_unfinished(&source, "rehearsed").iter().for_each(|producer| producer.abort());
-    let node = guarded_node(&port).mirror(kafka.address(), "rehearsed.*").start();
+    let ((kafka, source), port) = (source_with("readied", 1), Port::reserve());
+    source.create_topic("readied-plain", 1, &[]);
+    write_unfinished(&source, "readied").iter().for_each(|producer| producer.abort());
+    let node = guarded_node(&port).mirror(kafka.address(), "readied.*").start();
     for user in ["ann", "bob\u{1b}[2J"] {
-        grant(&mut Wire::connect(node.address()), user, &["ALLOW READ TOPIC rehearsed"]);
+        grant(&mut Wire::connect(node.address()), user, &["ALLOW READ TOPIC readied"]);
     }
     add_user(&node, "ann");
     let expected = [
         "ok recovery point",
         "ok group offsets",
         "ok topics: 2 mirrored",
-        "warning transactions: in rehearsed; ",
+        "warning transactions: in readied; ",
         "warning users: ACLs name bob",
     ];
     wait_for_findings(&node, &expected);
@@ -56,9 +56,9 @@ fn transactions_and_users_without_credentials_warn_and_a_skipped_topic_fails() {
     assert!(screen.contains(r"bob\u{1b}[2J, who") && screen.lines().count() < 24, "{screen}");
     node.ask("ready --strict").assert_failure(1, "not ready");
 
-    node.client().create_topic("rehearsed-local", 1, &[]);
-    source.create_topic("rehearsed-local", 1, &[]);
-    wait_for_findings(&node, &["failed topics: rehearsed-local: not mirrored"]);
+    node.client().create_topic("readied-local", 1, &[]);
+    source.create_topic("readied-local", 1, &[]);
+    wait_for_findings(&node, &["failed topics: readied-local: not mirrored"]);
 }
 
 #[test]
