@@ -1,5 +1,6 @@
 //! The steps of PREPARING and STOPPING. Each can be run again after a crash.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -148,6 +149,15 @@ impl<D: Destination> Coordinator<D> {
         for (outcome, (partition, _)) in outcomes.into_iter().zip(orders) {
             self.stuck.extend(outcome.err().map(|error| (partition, error.to_string())));
         }
+        // Compaction since a cut was ordered makes it empty the log.
+        let deeper = all.iter().filter(|work| !work.log.is_tail()).filter_map(|work| {
+            let end = work.log.bounds().end;
+            (end < work.record.cut?.end?).then(|| (work.partition.clone(), end))
+        });
+        let deeper: HashMap<_, _> = deeper.collect();
+        if let Err(error) = self.destination.lower_offsets(deeper.clone()).await {
+            self.stuck.extend(deeper.into_keys().map(|partition| (partition, error.to_string())));
+        }
         all.retain(|work| !self.stuck.contains_key(&work.partition));
         all
     }
@@ -168,7 +178,7 @@ impl<D: Destination> Coordinator<D> {
         let prepared = prepared.await;
 
         // What joins a paused mirror or topic is paused too.
-        let paused_topics: std::collections::HashSet<_> =
+        let paused_topics: HashSet<_> =
             self.state.entries_in(PartitionState::Paused).map(|entry| entry.name).collect();
         let mut changes = Vec::new();
         for entry in prepared.iter().filter_map(|(work, ())| self.state.entry(&work.partition)) {

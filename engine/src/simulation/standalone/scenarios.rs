@@ -1,6 +1,7 @@
 //! Histories that are too rare to be left to the seeds of a test run.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::World;
 use super::command::{Command, OF_KAFKA, Verb};
@@ -17,9 +18,10 @@ const ADD: Verb = Verb::Add { truncate: false };
 const RECOVER: Verb = Verb::Recover { truncate: true };
 
 /// Plays `history` on a node whose source has a plain batch and a committed transaction.
-fn play(history: impl AsyncFnOnce(&World) -> Verdict + Send + 'static) {
-    let workload = async |_, root: &Path| {
-        let mut kafka = Kafka::default();
+fn play(is_compacted: bool, history: impl AsyncFnOnce(&World) -> Verdict + Send + 'static) {
+    let workload = async move |_, root: &Path| {
+        let mut kafka = Kafka { has_small_segments: is_compacted, ..Kafka::default() };
+        kafka.topic_mut(ORDERS).tombstone_life = is_compacted.then_some(Duration::from_hours(24));
         kafka.topic_mut(TABLE);
         kafka.topic_mut(ORDERS).partitions.push(Partition::new(0));
         kafka.create(ORDERS);
@@ -69,7 +71,7 @@ impl World {
 
 #[test]
 fn a_cut_below_the_known_epochs_does_not_join_two_histories() {
-    play(async |world| {
+    play(false, async |world| {
         world.act(Verb::Failover).await?;
         world.act(ADD).await?;
         world.fork(1);
@@ -83,7 +85,7 @@ fn a_cut_below_the_known_epochs_does_not_join_two_histories() {
 
 #[test]
 fn a_transaction_that_the_source_has_lost_and_deleted_does_not_hold_readers_unnoticed() {
-    play(async |world| {
+    play(false, async |world| {
         let end = world.fork(2);
         world.kafka.borrow_mut().partition_mut(PLACE).delete_before(end - 1);
         world.wait().await?;
@@ -91,5 +93,29 @@ fn a_transaction_that_the_source_has_lost_and_deleted_does_not_hold_readers_unno
         world.assert_failed("has no marker");
         world.act(RECOVER).await?;
         world.check_copy()
+    });
+}
+
+#[test]
+fn a_cut_that_compaction_has_deepened_takes_the_commits_down_with_it() {
+    play(true, async |world| {
+        let end_and_commit = || {
+            let seen = &world.seen.borrow()[&(0, PLACE)];
+            (seen.log.end, seen.commit.as_ref().unwrap().offset)
+        };
+        world.kafka.borrow_mut().commit(PLACE);
+        world.wait().await?;
+        assert!(end_and_commit().1 > 0);
+        (0..40).for_each(|_| world.kafka.borrow_mut().write(PLACE, -1, Kind::Plain));
+        pause(500..=500).await;
+        world.fork(30);
+        pause(700..=700).await;
+        world.toggle_saving(0);
+        world.act(RECOVER).await?;
+        world.act(Verb::Pause).await?;
+        world.toggle_saving(0);
+        world.wait().await?;
+        assert_eq!(end_and_commit(), (0, 0));
+        Ok(())
     });
 }
