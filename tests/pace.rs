@@ -63,6 +63,22 @@ fn a_consumer_that_wants_more_than_fits_is_not_kept_waiting() {
 }
 
 #[test]
+fn a_backlog_that_gives_way_to_a_live_reader_is_still_copied_whole() {
+    let (kafka, source) = source_with("polite-live", 1);
+    source.create_topic("polite-backlog", 6, &[]);
+    source.fill("polite-backlog", 2400, 16 << 10);
+    let node = mirror(kafka.address(), "polite-live").start();
+    let load = source.start_load("polite-live", 200, 20);
+    node.wait_for_state("polite-live", 0, "MIRRORING");
+    let reader = node.client().join("polite", "polite-live", &[]);
+    reader.receive(reader.receive(1).len() + 50);
+    node.change("add --mirror default --topic polite-backlog");
+    (0..6).for_each(|partition| _ = node.wait_for_offset("polite-backlog", partition, 400));
+    load.stop();
+    assert_eq!(node.verify("--mirror default --topic polite-backlog").len(), 6);
+}
+
+#[test]
 fn a_hot_partition_among_a_thousand_idle_ones_crosses_a_long_link_in_few_round_trips() {
     const BACKLOG_MIB: usize = 64;
     let kafka = Cluster::builder(Release::LATEST).start();

@@ -1,13 +1,14 @@
 //! Stock clients create, write and delete a node's own topics, but not its mirrored ones.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use kmirror_harness::{
-    Cluster, Isolation, Node, Release, assert_mirrored, kcat_read, kcat_write, read_batches,
-    wait_for,
+    Cluster, Isolation, Node, RawBatch, Release, Wire, assert_mirrored, kcat_read, kcat_write,
+    read_batches, wait_for,
 };
 
-use crate::checks::{committed_values, write_once};
+use crate::checks::{committed_values, dump_log, write_once};
 use crate::fixtures::{self, CODECS, blank_node, node_with, small_copy};
 
 fn codecs_on_disk(node: &Node, topic: &str, partition: i32) -> Vec<&'static str> {
@@ -65,6 +66,33 @@ fn writes_that_ask_for_less_than_all_acks_arrive_too() {
             |all| all.ends_with(&last_two),
         );
     }
+}
+
+#[test]
+fn the_zeros_ahead_of_a_busy_segment_hide_nothing_and_go_with_the_load() {
+    let (mut node, _) = node_with("orders", 1);
+    let directory = node.partition_dir("orders", 0);
+    let segment = directory.join("00000000000000000000.log");
+    let batch = RawBatch::of(&[&"x".repeat(30_000)]).encode();
+    let (size, count) = (|| segment.metadata().unwrap().len() as usize, Cell::new(0));
+    let keep_busy = |node: &Node| {
+        let mut wire = Wire::connect(node.address());
+        while size() == count.get() * batch.len() {
+            assert!(count.get() < 5000, "the segment is never padded");
+            assert_eq!(wire.produce("orders", 0, &batch).base_offset, count.get() as i64);
+            count.update(|count| count + 1);
+        }
+    };
+    keep_busy(&node);
+    node.kill();
+    let dump = dump_log(&directory, "--print-data-log");
+    assert_eq!(dump.matches("baseOffset").count(), count.get());
+    node.start();
+    keep_busy(&node);
+    wait_for("the zeros to go", size, |&size| size == count.get() * batch.len());
+    keep_busy(&node);
+    node.stop();
+    assert_eq!((size(), read_batches(&directory).len()), (count.get() * batch.len(), count.get()));
 }
 
 #[test]

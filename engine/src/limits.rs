@@ -9,9 +9,10 @@ const SHARD_FILES: u64 = 64;
 /// Beside the logs' active segments: threads, the heap, and the sealed segments that are being read.
 const SPARE_MAPS: u64 = 5000;
 
-/// Each append opens its file, so clients that take every descriptor stop the mirrors.
+/// Most appends open their file, so clients that take every descriptor stop the mirrors.
 pub fn check_files(client_sockets: usize, shards: usize) {
-    let needed = client_sockets as u64 + SPARE_FILES + shards as u64 * SHARD_FILES;
+    let own = SPARE_FILES + limits::kept_files_max() + shards as u64 * SHARD_FILES;
+    let needed = client_sockets as u64 + own;
     if let Some(limit) = limits::files_max().filter(|&limit| limit < needed) {
         tracing::warn!(
             "the limit on open files is {limit}, and with all the clients that max.connections allows the node \

@@ -378,6 +378,7 @@ impl Parts {
                 throttle: Arc::clone(throttle),
                 pool: self.pool.clone(),
                 reports: report_sender.clone(),
+                backlog_turn: Default::default(),
             };
             let (service, offer) = (service.clone(), opened.offer.clone());
             let pulses = Arc::clone(&self.pulses);

@@ -27,6 +27,12 @@ pub fn usage(path: &Path) -> io::Result<Usage> {
     Ok(Usage { total, free })
 }
 
+/// Whether `path` is known to be on a tmpfs.
+pub fn is_in_memory(path: &Path) -> bool {
+    const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
+    rustix::fs::statfs(path).is_ok_and(|status| status.f_type == TMPFS_MAGIC)
+}
+
 /// Makes a file's contents, or a directory's entries, durable.
 pub fn sync(path: &Path) -> io::Result<()> {
     sync_file(&File::open(path)?)

@@ -21,6 +21,7 @@ pub mod power;
 mod ring;
 mod shard;
 mod socket;
+mod spare;
 mod stream;
 mod tls;
 mod uncached;

@@ -2,9 +2,16 @@
 
 use rustix::process::{Resource, getrlimit};
 
+const KEPT_FILES_MAX: u64 = 1024;
+
 /// How many files and sockets can be open.
 pub fn files_max() -> Option<u64> {
     getrlimit(Resource::Nofile).current
+}
+
+/// How many of those the busy [`Appender`](crate::Appender)s keep open at most.
+pub fn kept_files_max() -> u64 {
+    files_max().map_or(KEPT_FILES_MAX, |max| KEPT_FILES_MAX.min(max / 16))
 }
 
 /// How many memory maps there can be.

@@ -3,13 +3,14 @@
 //! What has been appended never changes, and that is what makes the slices here sound. It holds as
 //! long as no other code shortens or writes the file, so keep its directory locked.
 //!
-//! No descriptor stays open, so the limit on open files does not limit the number of files.
+//! Only a few busy files keep a descriptor, so the limit on open files does not limit their number.
 
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::ops::{Deref, Range};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
@@ -19,6 +20,8 @@ use rustix::param::page_size;
 
 /// A write past the page cache must be aligned to this, in memory and in the file.
 pub(crate) const BLOCK_SIZE: usize = 4096;
+
+static KEPT_COUNT: AtomicU64 = AtomicU64::new(0);
 
 fn map(file: &File, len: usize) -> io::Result<Arc<MmapRaw>> {
     MmapOptions::new().len(len).map_raw_read_only(file).map(Arc::new).map_err(|error| {
@@ -120,6 +123,23 @@ impl AsRef<[u8]> for Frozen {
     }
 }
 
+/// A descriptor that stays open between appends.
+#[derive(Debug)]
+struct Kept(File);
+
+impl Kept {
+    fn if_allowed(file: File) -> Option<Self> {
+        let (count, kept) = (KEPT_COUNT.fetch_add(1, Ordering::Relaxed), Self(file));
+        (count < crate::limits::kept_files_max()).then_some(kept)
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        KEPT_COUNT.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 /// The one writer of a file. The default has none, and fails every append.
 #[derive(Debug, Default)]
 pub struct Appender {
@@ -127,6 +147,9 @@ pub struct Appender {
     frozen: Frozen,
     /// Earlier maps, which readers may still have.
     retired: Vec<Weak<MmapRaw>>,
+    /// Whether the file may go on past what has been appended.
+    is_padded: bool,
+    kept: Option<Kept>,
 }
 
 impl Appender {
@@ -141,7 +164,7 @@ impl Appender {
         } else if size > len as u64 {
             file.set_len(len as u64)?;
         }
-        let mut appender = Self { path, frozen: Frozen::default(), retired: Vec::new() };
+        let mut appender = Self { path, ..Self::default() };
         appender.cover(len)?;
         appender.frozen.len = len;
         Ok(appender)
@@ -168,6 +191,26 @@ impl Appender {
         self.retired.extend(other.map.as_ref().map(Arc::downgrade));
     }
 
+    /// Fills `range`, past the end, with zeros for appends to overwrite. It does as much as it can.
+    pub fn pad(&mut self, range: Range<usize>) {
+        assert!(range.start >= self.frozen.len);
+        self.is_padded = true;
+        let zeros = vec![0; range.len()];
+        let _ = self.with_file(|file| file.write_all_at(&zeros, range.start as u64));
+        if self.kept.is_none() {
+            self.kept = self.open_to_write().ok().and_then(Kept::if_allowed);
+        }
+    }
+
+    /// Removes what is left of any padding.
+    pub fn trim(&mut self) -> io::Result<()> {
+        if self.is_padded {
+            self.with_file(|file| file.set_len(self.frozen.len as u64))?;
+            (self.is_padded, self.kept) = (false, None);
+        }
+        Ok(())
+    }
+
     /// Writes `bytes` to the page cache, all or none.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.append_with(bytes.len(), |file, _, start| file.write_all_at(bytes, start as u64))
@@ -176,6 +219,8 @@ impl Appender {
     /// As [`Appender::append`], but whole blocks go straight to the disk if `bytes` are aligned like
     /// the end of the file. It waits for the disk. The bytes still need a sync to be durable.
     pub fn append_direct(&mut self, bytes: &[u8]) -> io::Result<()> {
+        // A reader's read-ahead could cache the zeros of blocks that are being written.
+        self.trim()?;
         let head_len = self.frozen.len.wrapping_neg() % BLOCK_SIZE;
         let Some((head, rest)) = bytes
             .split_at_checked(head_len)
@@ -213,12 +258,23 @@ impl Appender {
     ) -> io::Result<()> {
         let start = self.frozen.len;
         self.cover(start + len)?;
-        let file = OpenOptions::new().write(true).open(&self.path)?;
-        if let Err(error) = write(&file, &self.path, start) {
-            return file.set_len(start as u64).and(Err(error));
-        }
+        self.with_file(|file| {
+            write(file, &self.path, start)
+                .or_else(|error| file.set_len(start as u64).and(Err(error)))
+        })?;
         self.frozen.len += len;
         Ok(())
+    }
+
+    fn open_to_write(&self) -> io::Result<File> {
+        OpenOptions::new().write(true).open(&self.path)
+    }
+
+    fn with_file(&self, work: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+        match &self.kept {
+            Some(Kept(file)) => work(file),
+            None => work(&self.open_to_write()?),
+        }
     }
 
     /// Makes the map reach `size`. It goes well past that, which costs only addresses.

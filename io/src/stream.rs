@@ -12,6 +12,7 @@ use rustls::pki_types::CertificateDer;
 use crate::huge::{self, DIRECT_PIECE_SIZE};
 use crate::mapped::BLOCK_SIZE;
 use crate::socket::{Closer, Link, Socket, within};
+use crate::spare::Spare;
 use crate::tls::Tls;
 
 /// The read buffer starts at this size, and doubles each time that a read fills it.
@@ -160,6 +161,21 @@ impl Stream {
         result
     }
 
+    /// Takes the first `len` buffered bytes. If they are many, the buffer goes with them.
+    pub fn take(&mut self, len: usize) -> Bytes {
+        let taken = self.unread.start..self.unread.start + len;
+        self.consume(len);
+        if len < Spare::SIZE_MIN || self.buffer.len() > len + len / 2 {
+            return Bytes::copy_from_slice(&self.buffer[taken]);
+        }
+        let mut next = Spare::buffer();
+        let rest = self.unread.len();
+        next.resize(next.len().max(rest), 0);
+        next[..rest].copy_from_slice(self.buffered());
+        self.unread = 0..rest;
+        Bytes::from_owner(Spare(mem::replace(&mut self.buffer, next))).slice(taken)
+    }
+
     /// Waits until at least `len` bytes are buffered. Memory grows with what really arrives.
     pub async fn fill(&mut self, len: usize) -> io::Result<()> {
         self.fill_for(len, None).await
@@ -220,9 +236,7 @@ impl Stream {
     /// Reads exactly `len` bytes. Memory grows with what really arrives.
     pub async fn read_bytes(&mut self, len: usize) -> io::Result<Bytes> {
         self.fill(len).await?;
-        let bytes = Bytes::copy_from_slice(&self.buffered()[..len]);
-        self.consume(len);
-        Ok(bytes)
+        Ok(self.take(len))
     }
 
     /// Sends all of `parts`, without joining them first.

@@ -104,6 +104,22 @@ fn our_stream_that_always_has_data_does_not_hold_up_another() {
     });
 }
 
+#[test]
+fn large_reads_keep_their_bytes_while_their_buffers_are_used_again() {
+    on_both_back_ends(async |mut stream, mut far| {
+        const LEN: usize = 900 << 10;
+        std::thread::spawn(move || (0..9).try_for_each(|round| far.write_all(&vec![round; LEN])));
+        let mut held = Vec::new();
+        for round in 0..8 {
+            stream.fill(LEN + 100).await.unwrap();
+            let bytes = stream.take(LEN);
+            assert!(bytes == vec![round; LEN]);
+            held.extend((round % 3 == 0).then_some((round, bytes)));
+        }
+        assert!(held.iter().all(|(round, bytes)| *bytes == vec![*round; LEN]));
+    });
+}
+
 /// When dropped, sends a byte to the socket that is read, and reports whether the kernel took it.
 struct Witness {
     bytes: &'static mut [u8],

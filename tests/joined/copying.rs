@@ -211,3 +211,49 @@ fn a_node_refuses_the_id_of_a_broker_and_a_topic_that_is_in_the_way() {
     assert_eq!(copy.producer(&[]).send(topic, 0, ["still its own"]), [5]);
     node.stop();
 }
+
+#[test]
+fn commits_are_renewed_without_the_source_and_deleted_topics_are_forgotten() {
+    let (kafka, topic) = (Site::take(), "joined-renewed");
+    let (source, origin) = source_with(topic, 1);
+    origin.fill(topic, 5, 10);
+    origin.commit("renewed", topic, 3);
+    let (copy, proxy) = (kafka.client(), Proxy::start(&source));
+    let node = guest(&kafka, NODE).set("mirror.groups.retention.ms", "10000");
+    let mut node = node.mirror(proxy.address(), topic).start();
+    copy.wait_for_commit("renewed", topic, 0, 3);
+    drop(proxy);
+    // Kafka counts a commit's age from the time of its record.
+    let commits = || {
+        let partitions = 0..copy.placements("__consumer_offsets").len() as i32;
+        partitions
+            .map(|it| copy.end_offset("__consumer_offsets", it, Isolation::Uncommitted))
+            .sum::<i64>()
+    };
+    let before = commits();
+    wait_for("the commit to be made again", commits, |&count| count >= before + 2);
+    assert_eq!(copy.committed("renewed", topic), Some(3));
+
+    node.change("failover --mirror default --all");
+    let has_mark = || {
+        let records = copy.read("__mirror_state", 0, Isolation::Uncommitted).records;
+        let is_mark = |key: &String| key.contains(r#""type":"mark""#);
+        let last = records.iter().rfind(|it| it.key.as_ref().is_some_and(is_mark));
+        last.unwrap().value.is_some()
+    };
+    assert!(has_mark());
+    copy.delete_topic(topic);
+    wait_until("the mark to go", || !has_mark());
+    node.stop();
+}
+
+#[test]
+fn a_gap_in_the_middle_of_an_answer_does_not_stall_the_copy() {
+    let (kafka, source, topic) = (Site::take(), Cluster::shared(Release::LATEST), "joined-gap");
+    write_compacted(&source.client(), topic);
+    // A node that waited for bytes that the answer does not have would outlast the test.
+    let node = guest(&kafka, NODE).set_mirror("request.timeout.ms", "600000");
+    let mut node = node.mirror(source.address(), topic).start();
+    assert_replicated(&source, &kafka, &node, topic);
+    node.stop();
+}

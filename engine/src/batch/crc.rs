@@ -8,8 +8,6 @@ const POLYNOMIAL: u32 = 0x82f6_3b78;
 const ONE: u32 = 1 << 31;
 /// Below this size, reading the bytes again is faster than the multiplications.
 const PATCH_SIZE_MIN: usize = 4096;
-/// From this size on, carry-less multiplication is faster than the CRC instruction.
-const VECTOR_SIZE_MIN: usize = 256;
 
 /// `SHIFTS[k][n]` is the factor for `n * 256^k` following bytes.
 static SHIFTS: [[u32; 256]; 4] = {
@@ -29,7 +27,7 @@ static SHIFTS: [[u32; 256]; 4] = {
 };
 
 pub(super) fn checksum(bytes: &[u8]) -> u32 {
-    if bytes.len() < VECTOR_SIZE_MIN { crc32c::crc32c(bytes) } else { crc_fast::crc32_iscsi(bytes) }
+    crc_fast::crc32_iscsi(bytes)
 }
 
 /// The checksum of `bytes`, given the one from before `flipped` was XORed into them at `position`.

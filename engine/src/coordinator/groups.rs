@@ -274,6 +274,13 @@ impl<D: Destination> Coordinator<D> {
         }
     }
 
+    /// Whether a partition is a mirror's, and no cutover is moving its commits.
+    pub(super) fn holds_copy(&self, partition: &TopicPartition) -> bool {
+        use PartitionState::{Failed, Mirroring, Paused};
+        let state = self.state.entry(partition).map(|entry| entry.record.state);
+        matches!(state, Some(Mirroring | Paused | Failed))
+    }
+
     /// Has the newest offsets that were read for `topics` written, whatever the copy lacks.
     pub(super) fn release_latest_offsets(&mut self, mirror: &str, topics: &[Arc<str>]) {
         if let Some(watched) = self.sources.get_mut(mirror) {

@@ -199,6 +199,7 @@ impl<D: Destination> Started<D> {
                     if coordinator.unsettled.is_some() || !coordinator.stuck.is_empty() {
                         coordinator.settle().await;
                     }
+                    destination.keep_records(review_interval, |it| coordinator.holds_copy(it)).await;
                 }
             }
         }

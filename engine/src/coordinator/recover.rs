@@ -1,7 +1,7 @@
 //! `recover`: starts failed partitions again, after the cut that their failure calls for, and repairs
 //! damaged ones.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -157,9 +157,10 @@ impl<D: Destination> Coordinator<D> {
     ) -> Result<(), Refusal> {
         let (topics, catalog) =
             (self.state.select(&call.mirror, call.topics.as_ref())?, self.destination.catalog());
+        let repaired: HashSet<_> = repaired.iter().map(|target| &target.partition).collect();
         for entry in topics.iter().flat_map(|topic| self.state.entries_of(topic)) {
             let partition = entry.partition();
-            let is_repaired = repaired.iter().any(|target| target.partition == partition);
+            let is_repaired = repaired.contains(&partition);
             let is_unopened = is_unopened(&catalog, &partition);
             let error = match catalog.log(&partition) {
                 Err(error) if is_unopened && is_copy(entry) => {
@@ -198,7 +199,8 @@ impl<D: Destination> Coordinator<D> {
         }
         self.destination.reopen(before.clone(), false).await?;
         let (mut left, mut changes) = (unopened(self), Vec::new());
-        let opened = before.iter().filter(|partition| !left.contains(partition));
+        let catalog = self.destination.catalog();
+        let opened = before.iter().filter(|partition| !is_unopened(&catalog, partition));
         let mut notes =
             Vec::from_iter(opened.map(|it| format!("{it}: its log could be opened now")));
         left.retain(|partition| truncate && self.state.entry(partition).is_some_and(is_copy));

@@ -110,6 +110,10 @@ pub trait Destination: Clone + 'static {
         None
     }
 
+    /// Takes a short step in renewing what would expire, and removing what is of no more use. Asked
+    /// often enough, it makes a round in each `period`.
+    async fn keep_records(&self, _period: Duration, _is_copy: impl Fn(&TopicPartition) -> bool) {}
+
     /// Tries again to open the damaged logs of `partitions`. If `afresh`, it moves their files away
     /// first, and returns where to.
     async fn reopen(

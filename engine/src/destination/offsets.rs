@@ -34,7 +34,7 @@ pub struct Held {
     pub commit: Option<Commit>,
     /// Whether the group has members here.
     pub live: bool,
-    /// Whether the destination drops the commit in time, unless it is made again.
+    /// Whether the destination may drop the commit in time, unless the mirror makes it too.
     pub expires: bool,
     /// Why the commit is unknown. The group then counts as live.
     pub error: Option<String>,

@@ -59,8 +59,8 @@ fn scratch() -> tempfile::TempDir {
 }
 
 fn open(directory: &Path) -> Result<Arc<Log>, LogError> {
-    let settings = LogSettings { segment_bytes: 9000, space: Default::default() };
-    Log::open(directory.into(), Id(Uuid::from_u128(7)), Arc::new(settings))
+    let settings = LogSettings::new(9000).into();
+    Log::open(directory.into(), Id(Uuid::from_u128(7)), settings)
 }
 
 fn seeds() -> Vec<Vec<u8>> {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::path::Path;
+use std::time::SystemTime;
 
 use bytes::Buf;
 
@@ -10,6 +11,7 @@ use super::item::{BatchLine, Body, Content, Damage, Item, RecordLine};
 use super::{Detail, Sink, Stop};
 use crate::batch::records::{Record, Records};
 use crate::batch::{Batch, BatchError, HEADER_SIZE, Header, Outcome};
+use crate::log::RUNWAY_BYTES;
 
 /// Reads the batches of a file, wherever they start.
 pub(super) struct Segment {
@@ -17,13 +19,20 @@ pub(super) struct Segment {
     /// Where `reader` is. Seeking relative to it keeps its buffer.
     reader_position: Option<u64>,
     size: u64,
+    modified: Option<SystemTime>,
     bytes: Vec<u8>,
 }
 
 impl Segment {
     pub(super) fn open(path: &Path) -> Result<Self, Damage> {
         let (reader, size) = super::open(path)?;
-        Ok(Self { reader, reader_position: None, size, bytes: Vec::new() })
+        Ok(Self {
+            modified: modified(&reader),
+            reader,
+            reader_position: None,
+            size,
+            bytes: Vec::new(),
+        })
     }
 
     fn read(&mut self, position: u64, len: u64) -> Result<&[u8], Damage> {
@@ -54,12 +63,19 @@ impl Segment {
                 header.base_offset, header.size
             ),
             Ok(None) => "the file ends inside a batch's header".into(),
-            Err(_) if bytes.iter().all(|&byte| byte == 0) => {
-                "zeros where a batch should start".into()
-            }
+            Err(_) if is_zero(bytes) => "zeros where a batch should start".into(),
             Err(error) => format!("no batch that kmirror reads starts here: {error}"),
         };
         Err(Damage::at(position, problem))
+    }
+
+    /// Whether what lies at `position` is not damage, but where a busy node writes or was about to.
+    fn is_in_runway(&mut self, position: u64) -> bool {
+        let (rest, step) = (self.size - position, RUNWAY_BYTES as u64);
+        let has_changed = modified(&self.reader) != self.modified;
+        self.size.is_multiple_of(step)
+            && rest < 2 * step
+            && (has_changed || self.read(position, rest).is_ok_and(is_zero))
     }
 
     /// Moves `position` on to the first batch that reaches `offset`, and returns its header.
@@ -79,6 +95,14 @@ impl Segment {
     }
 }
 
+fn modified(reader: &BufReader<File>) -> Option<SystemTime> {
+    reader.get_ref().metadata().and_then(|metadata| metadata.modified()).ok()
+}
+
+fn is_zero(bytes: &[u8]) -> bool {
+    bytes.iter().all(|&byte| byte == 0)
+}
+
 pub(super) fn dump(path: &Path, detail: Detail, sink: &mut Sink) -> Result<(), Stop> {
     let mut segment = Segment::open(path)?;
     if let Some(starting_offset) = super::base_offset(path) {
@@ -88,6 +112,7 @@ pub(super) fn dump(path: &Path, detail: Detail, sink: &mut Sink) -> Result<(), S
     while position < segment.size {
         let header = match segment.header_at(position) {
             Ok(header) => header,
+            Err(_) if segment.is_in_runway(position) => break,
             // Without a length to trust, there is no telling where the next batch starts.
             Err(damage) => {
                 let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -16,9 +16,7 @@ use crate::log::DataDirectory;
 use crate::protocol::OFFSETS_TOPIC;
 use crate::server::Users;
 use crate::state::State;
-
-/// A message names this many of the topics that it is about.
-const NAMED_MAX: usize = 10;
+use crate::state::commands::some_of;
 
 pub(super) struct Plan {
     pub(super) partitions: Vec<Partition>,
@@ -87,10 +85,7 @@ fn check_failed_over(state: &State, catalog: &Catalog) -> Result<(), Failure> {
     let Some((_, first)) = copies.first() else { return Ok(()) };
     let named =
         copies.iter().map(|(name, topic)| format!("{name} in mirror {}", topic.mirror.name));
-    Err(Failure::Mirroring {
-        topics: some_of(named.collect()),
-        mirror: first.mirror.name.to_string(),
-    })
+    Err(Failure::Mirroring { topics: some_of(named), mirror: first.mirror.name.to_string() })
 }
 
 fn add_topics(
@@ -130,11 +125,4 @@ fn read_partitions(topic: &Topic) -> Result<Vec<Partition>, Failure> {
         Partition::of(name, topic.id, &*log.clone()?)
     };
     (0..).zip(&topic.partitions).map(read).collect()
-}
-
-fn some_of(mut names: Vec<String>) -> String {
-    match names.split_off(names.len().min(NAMED_MAX)).len() {
-        0 => names.join(", "),
-        more => format!("{} and {more} more", names.join(", ")),
-    }
 }

@@ -110,6 +110,8 @@ pub struct Shard {
     pub pool: Pool,
     pub throttle: Arc<Throttle>,
     pub reports: Sender<Report>,
+    /// Held by the one lane that may write a backlog while the node has live readers.
+    pub backlog_turn: tokio::sync::Mutex<()>,
 }
 
 /// Serves the coordinator's commands until it says to exit.

@@ -229,6 +229,14 @@ impl Progress {
         self.complete
     }
 
+    /// Whether the copy has all that the source is known to have, and no transaction is open in it.
+    pub(super) fn is_level(&self, log: Bounds) -> bool {
+        let end = Some(log.end);
+        !(self.is_unconfirmed || self.chasing_marker)
+            && [self.high_watermark, self.complete.map(|(_, until)| until), Some(log.stable)]
+                == [end; 3]
+    }
+
     pub(super) fn has_ended(&self) -> bool {
         self.phase == Phase::Ended
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
 use kmirror_io::DIRECT_PIECE_SIZE;
+use tokio::sync::Notify;
 
 use super::doubts::excuse_gap;
 use super::lane::Driver;
@@ -29,6 +30,9 @@ const PIECE_SIZE: usize = 256 << 10;
 /// A backlog that nobody reads is written past the page cache. For less than this, the wait for the
 /// disk costs more than the cache.
 const DIRECT_SIZE_MIN: usize = 256 << 10;
+/// While the node has live readers, a shard writes one backlog piece of this size at a time. A full queue
+/// at the disk delays the file system's journal, which live appends wait for.
+const POLITE_PIECE_SIZE: usize = DIRECT_PIECE_SIZE / 2;
 
 /// What a response says about the lane as a whole.
 #[derive(Default)]
@@ -142,9 +146,13 @@ impl Driver<'_> {
         while len > 0 && current.appended.is_ok() {
             let stream = self.connection.stream();
             let log = Arc::clone(&current.slot.assignment.log);
-            let position =
-                log.unread_tip().filter(|_| self.lane.key.is_backlog() && len >= DIRECT_SIZE_MIN);
+            let position = log
+                .direct_position()
+                .filter(|_| self.lane.key.is_backlog() && len >= DIRECT_SIZE_MIN);
             let (route, piece) = match (position, log.tail_piece_bytes()) {
+                (Some(_), _) if log.node_has_audience(clock::now_ms()) => {
+                    (Route::Direct, POLITE_PIECE_SIZE)
+                }
                 (Some(_), _) => (Route::Direct, DIRECT_PIECE_SIZE),
                 (None, Some(0)) => break,
                 (None, piece) => (Route::Cached, piece.unwrap_or(PIECE_SIZE).max(HEADER_SIZE)),
@@ -169,12 +177,16 @@ impl Driver<'_> {
                 }
                 Err(cause) => Err(AppendError::Batch { after: log.bounds().end - 1, cause }),
             };
-            current.appended = appended.map(|taken| len -= taken);
+            current.appended = appended.map(|taken| {
+                self.router.source.meter.add_bytes(taken);
+                len -= taken
+            });
         }
         self.connection.stream().skip(len).await
     }
 
     /// Appends the batches among the next `len` bytes that are buffered, and returns their size.
+    /// After an error, none has been consumed.
     async fn append_piece(
         &mut self,
         mut writer: Writer,
@@ -207,9 +219,17 @@ impl Driver<'_> {
                 self.producer_ids.rewrite(header, batch)
             },
         );
+        if let Some(len) = prepared.flawless_len().filter(|_| assignment.log.is_tail()) {
+            writer.append_to_tail(prepared, stream.take(len));
+            return Ok(len);
+        }
         let (taken, mut writer) = match route {
             Route::Cached => (writer.append(prepared, stream.buffered(), route), writer),
             Route::Direct => {
+                let _turn = match assignment.log.node_has_audience(now_ms) {
+                    true => Some(self.router.shard.backlog_turn.lock().await),
+                    false => None,
+                };
                 stream
                     .lend(async |bytes| {
                         pool.run(move || ((writer.append(prepared, &bytes, route), writer), bytes))
@@ -220,7 +240,6 @@ impl Driver<'_> {
         };
         let taken = taken?;
         stream.consume(taken);
-        self.router.source.meter.add_bytes(taken);
         writer.write_behind(pool).await;
         Ok(taken)
     }
@@ -333,7 +352,7 @@ impl Driver<'_> {
 
 /// Keeps a partition out of the lanes while its replicas lag, so that it holds up no other.
 async fn wait_for_replicas(router: Rc<Router>, slot: Rc<Slot>) {
-    let (log, changed) = (&slot.assignment.log, Arc::default());
+    let (log, changed) = (&slot.assignment.log, Arc::new(Notify::new()));
     log.watch(&changed);
     while log.is_full() && !slot.progress.borrow().has_ended() {
         let _ = tokio::time::timeout(TICK, changed.notified()).await;

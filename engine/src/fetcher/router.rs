@@ -18,6 +18,8 @@ use crate::state::{Failure, Remedy};
 
 /// How often back-offs and other waits are looked at.
 pub(super) const TICK: Duration = Duration::from_millis(200);
+/// Quiet partitions wait for nothing, and are looked at in one tick of so many.
+const QUIET_TICKS: u32 = 5;
 /// Thousands of partitions can fail for one reason. The log gets one of them; `describe` has all.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -33,6 +35,8 @@ pub(super) struct Slot {
     pub(super) lane: Cell<Option<LaneKey>>,
     /// Whether its lane is in the middle of its answer.
     pub(super) receiving: Cell<bool>,
+    /// Whether it was quiet at the last look, and has had no news since.
+    is_quiet: Cell<bool>,
     pub(super) gaps: Gaps,
 }
 
@@ -63,8 +67,9 @@ impl Router {
 
     async fn keep_time(self: Rc<Self>) {
         let mut views = self.source.view.clone();
+        let mut ticks = (0..QUIET_TICKS).cycle();
         while !self.is_empty() {
-            self.tick(Instant::now());
+            self.tick(ticks.next() == Some(0), Instant::now());
             tokio::select! {
                 Ok(()) = views.changed() => {
                     let view = views.borrow_and_update().clone();
@@ -138,6 +143,7 @@ impl Router {
                 topic_id: Cell::default(),
                 lane: Cell::default(),
                 receiving: Cell::default(),
+                is_quiet: Cell::default(),
                 gaps: Gaps::default(),
             };
             self.slots.borrow_mut().insert(partition, Rc::new(slot));
@@ -160,7 +166,7 @@ impl Router {
     }
 
     pub(super) fn status(self: &Rc<Self>, now: Instant) -> Vec<(TopicPartition, Status)> {
-        self.tick(now);
+        self.tick(true, now);
         let status = |slot: &Slot| {
             let mut status = slot.progress.borrow().status(&self.source.config, now);
             // A recovery point tells the operator that group offsets wait for this partition.
@@ -192,14 +198,17 @@ impl Router {
         })
     }
 
-    fn tick(self: &Rc<Self>, now: Instant) {
+    fn tick(self: &Rc<Self>, with_quiet: bool, now: Instant) {
         let now_ms = clock::now_ms();
-        for slot in self.slots.borrow().values() {
+        for slot in self.slots.borrow().values().filter(|slot| with_quiet || !slot.is_quiet.get()) {
             let route = self.catch_up(slot, now, now_ms);
             if !LaneKey::serves(slot.lane.get(), route) {
                 self.place(slot, now);
             }
-            let missing = slot.progress.borrow_mut().check_markers(slot.assignment.log.bounds());
+            let bounds = slot.assignment.log.bounds();
+            let missing = slot.progress.borrow_mut().check_markers(bounds);
+            let is_live = slot.lane.get().is_some_and(|lane| !lane.is_backlog());
+            slot.is_quiet.set(is_live && slot.progress.borrow().is_level(bounds));
             match missing {
                 Some(Missing::Perhaps) => self.retry(slot, NO_MARKER),
                 Some(Missing::Surely) => self.fail(slot, Remedy::CopyAfresh.because(NO_MARKER)),
@@ -299,6 +308,7 @@ impl Router {
     pub(super) fn place(self: &Rc<Self>, slot: &Rc<Slot>, now: Instant) {
         let route = slot.progress.borrow().route(&self.source.config, now);
         let current = slot.lane.get();
+        slot.is_quiet.set(false);
         let same_broker =
             current.zip(route).is_some_and(|(lane, route)| lane.broker == route.broker);
         if slot.receiving.get() && same_broker {

@@ -3,6 +3,8 @@
 //! A batch is checked and rewritten in memory first, so whatever reaches the file is final. Recovery
 //! relies on that: it accepts any batch with a valid CRC.
 
+use bytes::Bytes;
+
 use super::contents::Appended;
 use super::error::Context;
 use super::writer::fits;
@@ -51,6 +53,13 @@ pub struct Prepared {
     batches: Vec<Appended>,
     len: usize,
     fault: Option<AppendError>,
+}
+
+impl Prepared {
+    /// Their size, if there are some and nothing is wrong.
+    pub fn flawless_len(&self) -> Option<usize> {
+        (self.len > 0 && self.fault.is_none()).then_some(self.len)
+    }
 }
 
 /// The end of the log, as it will be after the batches that have been prepared.
@@ -179,6 +188,12 @@ impl Writer {
         prepared.fault.map_or(Ok(prepared.len), Err)
     }
 
+    /// As [`Writer::append`], without a copy, for a tail and [`Prepared::flawless_len`] bytes.
+    pub fn append_to_tail(&mut self, prepared: Prepared, bytes: Bytes) {
+        assert_eq!(prepared.flawless_len(), Some(bytes.len()));
+        self.log.append_to_tail(bytes, &prepared.batches);
+    }
+
     pub(super) fn publish(
         &mut self,
         bytes: &[u8],
@@ -186,8 +201,11 @@ impl Writer {
         route: Route,
     ) -> Result<(), LogError> {
         if self.log.is_tail() {
-            self.log.append_to_tail(bytes, batches);
+            self.log.append_to_tail(Bytes::copy_from_slice(bytes), batches);
             return Ok(());
+        }
+        if let (Route::Cached, Some(first)) = (route, batches.first()) {
+            self.lay_runway(bytes.len(), first.at_ms);
         }
         let file = &mut self.tip.file;
         let written =
@@ -196,6 +214,9 @@ impl Writer {
         let contents = &mut *self.log.contents();
         batches.iter().for_each(|batch| contents.summary.add(batch));
         contents.active_bytes = file.frozen().clone();
+        if let Some(first) = batches.first().filter(|_| contents.has_waiters()) {
+            self.log.settings.audience.note(first.at_ms);
+        }
         contents.changed();
         Ok(())
     }

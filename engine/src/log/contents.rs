@@ -22,6 +22,18 @@ use crate::batch::{Header, Outcome};
 /// Kafka's default `index.interval.bytes`.
 const INDEX_INTERVAL_BYTES: usize = 4096;
 
+/// One who waits for a log to change.
+pub trait Waiter: Send + Sync + 'static {
+    /// It is called under the log's lock.
+    fn wake(&self);
+}
+
+impl Waiter for Notify {
+    fn wake(&self) {
+        self.notify_one();
+    }
+}
+
 /// A log's offsets at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Bounds {
@@ -260,7 +272,7 @@ pub(super) struct Contents {
     /// Held by the cleaner or a repair, which write their segments in the same directory.
     pub(super) rewriting: Arc<tokio::sync::Mutex<()>>,
     pub(super) tail: Option<Tail>,
-    waiters: Vec<Weak<Notify>>,
+    waiters: Vec<Weak<dyn Waiter>>,
 }
 
 impl Contents {
@@ -277,7 +289,7 @@ impl Contents {
         self.waiters
             .drain(..)
             .filter_map(|waiter| waiter.upgrade())
-            .for_each(|waiter| waiter.notify_one());
+            .for_each(|waiter| waiter.wake());
     }
 
     /// Marks a change that must be in a checkpoint before the next append.
@@ -317,10 +329,13 @@ impl Contents {
             .map_or(Ok(()), Err)
     }
 
-    pub(super) fn add_waiter(&mut self, waiter: &Arc<Notify>) {
-        self.waiters
-            .retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(waiter));
-        self.waiters.push(Arc::downgrade(waiter));
+    pub(super) fn has_waiters(&self) -> bool {
+        self.waiters.iter().any(|waiter| waiter.strong_count() > 0)
+    }
+
+    pub(super) fn add_waiter(&mut self, waiter: Weak<dyn Waiter>) {
+        self.waiters.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&waiter));
+        self.waiters.push(waiter);
     }
 
     pub(super) fn advance_start(&mut self, offset: i64) {

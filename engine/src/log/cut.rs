@@ -217,6 +217,7 @@ impl Writer {
         let log = std::sync::Arc::clone(&self.log);
         self.finish_cut()?;
         let Some(point) = log.cut_point(offset)? else { return Ok(()) };
+        self.clear_runway()?;
         log.sync(Thoroughness::Complete)?;
         log.save_from(point)?;
         crash::point();

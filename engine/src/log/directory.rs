@@ -176,11 +176,12 @@ impl DataDirectory {
     }
 
     fn new(path: PathBuf, identity: &Identity, lock: File, segment_bytes: usize) -> Self {
+        let is_in_memory = disk::is_in_memory(&path);
         Self {
             path,
             cluster_id: identity.cluster_id,
             exported: identity.exported,
-            settings: Arc::new(LogSettings { segment_bytes, space: Default::default() }),
+            settings: LogSettings { is_in_memory, ..LogSettings::new(segment_bytes) }.into(),
             lock: Arc::new(Lock(lock)),
         }
     }

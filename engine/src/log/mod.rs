@@ -9,6 +9,7 @@
 //! takes its first byte. So recovery reads only what the active segment has past the checkpoint.
 
 mod append;
+mod audience;
 mod audit;
 mod checkpoint;
 mod cleaner;
@@ -29,6 +30,7 @@ mod producers;
 mod read;
 mod recovery;
 mod retention;
+mod runway;
 mod salvage;
 mod saving;
 mod search;
@@ -45,12 +47,10 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use tokio::sync::Notify;
-
 pub use append::{AppendError, Route};
 pub use completeness::TombstoneRisk;
-pub use contents::Bounds;
 use contents::Contents;
+pub use contents::{Bounds, Waiter};
 pub use cut::Loss;
 pub use directory::{DataDirectory, DirectoryError, USERS_DIRECTORY};
 pub use epochs::EpochEnd;
@@ -61,6 +61,7 @@ pub use mend::{MendError, Mending, Need};
 pub use own::MirroredEnd;
 pub use producers::Placed;
 pub use read::{Cursor, Pace, Read, ReadError, ReadRequest};
+pub use runway::RUNWAY_BYTES;
 pub use saving::{Saver, Tally, saved_directory};
 pub use search::Found;
 pub use snapshot::{Extent, Snapshot};
@@ -70,11 +71,20 @@ pub use transactions::{AbortedSet, OpenTransaction};
 pub use writer::Writer;
 
 /// What all logs of a node have in common.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct LogSettings {
     /// For topics that do not set their own.
     pub segment_bytes: usize,
     pub space: space::Space,
+    audience: audience::Audience,
+    /// Whether the file system has no disk behind the page cache.
+    is_in_memory: bool,
+}
+
+impl LogSettings {
+    pub fn new(segment_bytes: usize) -> Self {
+        Self { segment_bytes, ..Self::default() }
+    }
 }
 
 /// One partition's records.
@@ -160,9 +170,9 @@ impl Log {
     }
 
     /// The log's offsets as of now. `waiter` is notified once, when they next change.
-    pub fn watch(&self, waiter: &Arc<Notify>) -> Bounds {
+    pub fn watch(&self, waiter: &Arc<impl Waiter>) -> Bounds {
         let mut contents = self.contents();
-        contents.add_waiter(waiter);
+        contents.add_waiter(Arc::downgrade(waiter) as _);
         contents.bounds()
     }
 
@@ -203,10 +213,12 @@ impl Log {
         summary.last_batch.filter(|last| last.last_offset + 1 == summary.end_offset)
     }
 
-    /// Where in its file the next batch goes, unless a reader is likely to want it from memory.
-    pub fn unread_tip(&self) -> Option<usize> {
+    /// Where in its file the next batch goes, if that may be past the page cache. It may not if a reader
+    /// is likely to want it from memory.
+    pub fn direct_position(&self) -> Option<usize> {
         let contents = self.contents();
-        (self.wanted_from.load(Ordering::Relaxed) == usize::MAX && contents.tail.is_none())
+        let is_unread = self.wanted_from.load(Ordering::Relaxed) == usize::MAX;
+        (is_unread && contents.tail.is_none() && !self.settings.is_in_memory)
             .then_some(contents.summary.active.size)
     }
 

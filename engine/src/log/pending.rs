@@ -1,15 +1,15 @@
 //! The batches of a tail that its replicas lack. They are in memory, under a limit for the whole node.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::ReadRequest;
 use crate::batch;
 
-/// With this much pending, a partition is not fetched. No fetch asks for more either.
+/// A fetch asks for what brings a partition up to this. With half of it pending, there is none.
 const BYTES_MAX: usize = 8 << 20;
 /// Past this for all partitions together, only those that have nothing pending are fetched.
 const ALL_BYTES_MAX: usize = 256 << 20;
@@ -20,29 +20,10 @@ const ALL_BYTES_CEILING: usize = 4 * ALL_BYTES_MAX;
 const SHARE_BYTES_MIN: usize = 64 << 10;
 /// A follower's default `replica.fetch.max.bytes`, so that it gets one piece at a time, without a copy.
 const PIECE_BYTES: usize = 1 << 20;
-/// The allocator gives large pieces back to the kernel, and fresh pages cost a quarter of a node's CPU.
-const SPARES_MAX: usize = 64;
 
-/// What all tails of a node hold. Each has a clone.
+/// The bytes that all tails of a node hold. Each has a clone.
 #[derive(Clone, Default)]
-pub(super) struct Total(Arc<Held>);
-
-#[derive(Default)]
-struct Held {
-    bytes: AtomicUsize,
-    spares: Mutex<Vec<BytesMut>>,
-}
-
-impl Total {
-    fn spares(&self) -> MutexGuard<'_, Vec<BytesMut>> {
-        self.0.spares.lock().expect("no thread panics under this lock")
-    }
-}
-
-/// Whether a piece of this length gets a buffer of the size that is used again.
-fn is_whole(len: usize) -> bool {
-    (PIECE_BYTES / 4 * 3..=PIECE_BYTES).contains(&len)
-}
+pub(super) struct Total(Arc<AtomicUsize>);
 
 pub(super) struct Pending {
     total: Total,
@@ -58,39 +39,21 @@ impl Pending {
         Self { total, pieces: VecDeque::new(), bytes: 0, held_from }
     }
 
-    /// An empty buffer for a piece of `len` bytes.
-    pub(super) fn buffer(&self, len: usize) -> BytesMut {
-        match is_whole(len) {
-            true => {
-                self.total.spares().pop().unwrap_or_else(|| BytesMut::with_capacity(PIECE_BYTES))
-            }
-            false => BytesMut::with_capacity(len),
-        }
-    }
-
     pub(super) fn push(&mut self, end: i64, piece: Bytes) {
         self.bytes += piece.len();
-        self.total.0.bytes.fetch_add(piece.len(), Ordering::Relaxed);
+        self.total.0.fetch_add(piece.len(), Ordering::Relaxed);
         self.pieces.push_back((end, piece));
     }
 
     pub(super) fn release(&mut self, offset: i64) {
         while let Some((end, piece)) = self.pieces.pop_front_if(|(end, _)| *end <= offset) {
             (self.held_from, self.bytes) = (end, self.bytes - piece.len());
-            self.total.0.bytes.fetch_sub(piece.len(), Ordering::Relaxed);
-            if is_whole(piece.len())
-                && let Ok(mut spare) = piece.try_into_mut()
-                && let mut spares = self.total.spares()
-                && spares.len() < SPARES_MAX
-            {
-                spare.clear();
-                spares.push(spare);
-            }
+            self.total.0.fetch_sub(piece.len(), Ordering::Relaxed);
         }
     }
 
     fn is_past(&self, all_bytes: usize) -> bool {
-        self.total.0.bytes.load(Ordering::Relaxed) >= all_bytes
+        self.total.0.load(Ordering::Relaxed) >= all_bytes
     }
 
     fn share(&self) -> usize {
@@ -99,11 +62,14 @@ impl Pending {
 
     pub(super) fn is_full(&self) -> bool {
         self.is_past(ALL_BYTES_CEILING)
-            || self.bytes >= if self.is_past(ALL_BYTES_MAX) { 1 } else { BYTES_MAX }
+            || self.bytes >= if self.is_past(ALL_BYTES_MAX) { 1 } else { BYTES_MAX / 2 }
     }
 
     pub(super) fn fetch_bytes_max(&self) -> usize {
-        if self.is_past(ALL_BYTES_MAX) { self.share() } else { BYTES_MAX }
+        match self.is_past(ALL_BYTES_MAX) {
+            true => self.share(),
+            false => BYTES_MAX - self.bytes.min(BYTES_MAX / 2) / PIECE_BYTES * PIECE_BYTES,
+        }
     }
 
     /// How much to append at once, or zero to drop the rest of the answer.
@@ -120,8 +86,12 @@ impl Pending {
         let first = self.pieces.partition_point(|&(end, _)| end <= request.offset);
         let mut pieces = self.pieces.range(first..).take_while(|&&(end, _)| end <= limit);
         let Some((_, piece)) = pieces.next() else { return Vec::new() };
-        let (mut start, mut len) = (0, 0);
-        for header in batch::batches(piece).map_while(Result::ok).map(|batch| batch.header) {
+        let from = first.checked_sub(1).map_or(self.held_from, |before| self.pieces[before].0);
+        // The headers are no longer in the CPU's cache, and mostly the piece goes as it is.
+        let fits = request.offset <= from && piece.len() <= request.max_bytes;
+        let (mut start, mut len) = (0, if fits { piece.len() } else { 0 });
+        for header in batch::batches(&piece[len..]).map_while(Result::ok).map(|batch| batch.header)
+        {
             if header.last_offset < request.offset {
                 start += header.size;
             } else if len + header.size <= request.max_bytes || (len == 0 && request.at_least_one) {
@@ -186,23 +156,6 @@ mod tests {
     }
 
     #[test]
-    fn a_piece_is_used_again_unless_somebody_still_reads_it() {
-        let mut pending = Pending::new(Total::default(), 0);
-        let [read, unread] = [1, 2].map(|end| {
-            let mut piece = pending.buffer(PIECE_BYTES);
-            piece.resize(PIECE_BYTES, end);
-            let piece = piece.freeze();
-            pending.push(end.into(), piece.clone());
-            piece
-        });
-        let address = unread.as_ptr();
-        drop(unread);
-        pending.release(2);
-        let [first, second] = [(); 2].map(|()| pending.buffer(PIECE_BYTES));
-        assert!(first.is_empty() && first.as_ptr() == address && second.as_ptr() != read.as_ptr());
-    }
-
-    #[test]
     fn stalled_replicas_bound_the_memory_and_stop_no_other_partition() {
         let total = Total::default();
         let mut all: Vec<_> = (0..2000).map(|_| Pending::new(total.clone(), 0)).collect();
@@ -220,6 +173,6 @@ mod tests {
         (0..1024).for_each(|_| all[1].push(1, zeros.clone()));
         assert!(all[0].is_full() && all[0].piece_bytes() == 0);
         drop(all);
-        assert_eq!(total.0.bytes.load(Ordering::Relaxed), 0);
+        assert_eq!(total.0.load(Ordering::Relaxed), 0);
     }
 }

@@ -36,11 +36,16 @@ impl Space {
 
     /// Fails if `len` more bytes in the file at `path` would use the headroom.
     pub(super) fn claim(&self, len: usize, path: &Path) -> Result<(), LogError> {
-        let len = len as u64;
-        if self.written.fetch_add(len, Ordering::Relaxed) % SYNC_STEP_BYTES + len >= SYNC_STEP_BYTES
-        {
+        let before = self.written.fetch_add(len as u64, Ordering::Relaxed);
+        if before % SYNC_STEP_BYTES + len as u64 >= SYNC_STEP_BYTES {
             self.hurry_sync();
         }
+        self.set_aside(len, path)
+    }
+
+    /// As [`Space::claim`], for bytes that recovery does not have to read.
+    pub(super) fn set_aside(&self, len: usize, path: &Path) -> Result<(), LogError> {
+        let len = len as u64;
         if self
             .allowance
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))

@@ -86,10 +86,14 @@ impl Log {
             files::segment_file(&self.directory, contents.summary.active.base_offset, files::LOG),
         );
         drop(contents);
-        sync_file(&path).inspect_err(|error| self.note_failure(error))?;
+        self.sync_segment(&path)?;
         let mut contents = self.contents();
         contents.flushed_revision = covered;
         contents.check_writes()
+    }
+
+    pub(super) fn sync_segment(&self, path: &Path) -> Result<(), LogError> {
+        sync_file(path).inspect_err(|error| self.note_failure(error))
     }
 
     /// Syncs this log alone.

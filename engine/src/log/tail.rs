@@ -156,7 +156,7 @@ impl Tails {
             unrecorded_from: None,
             foreign_from,
         });
-        let settings = LogSettings { segment_bytes: 1 << 30, space: Default::default() }.into();
+        let settings = LogSettings::new(1 << 30).into();
         Log::new(Default::default(), topic_id, settings, contents, Appender::default())
     }
 
@@ -226,16 +226,13 @@ impl Log {
         Some(if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() })
     }
 
-    pub(super) fn append_to_tail(&self, bytes: &[u8], batches: &[Appended]) {
-        let buffer = self.contents().tail.as_ref().map(|tail| tail.pending.buffer(bytes.len()));
-        let mut piece = buffer.unwrap_or_default();
-        piece.extend_from_slice(bytes);
+    pub(super) fn append_to_tail(&self, piece: Bytes, batches: &[Appended]) {
         let contents = &mut *self.contents();
         let from = contents.summary.end_offset;
         batches.iter().for_each(|batch| contents.summary.add(batch));
         let active = &mut contents.summary.active;
         (active.offsets, active.times, active.aborted) = Default::default();
-        contents.with_tail(|tail, summary| tail.add(summary, from, batches, piece.freeze()));
+        contents.with_tail(|tail, summary| tail.add(summary, from, batches, piece));
         contents.changed();
     }
 

@@ -19,8 +19,8 @@ pub(super) struct Rig {
 }
 
 fn open(directory: &tempfile::TempDir, segment_bytes: usize) -> Result<Arc<Log>, LogError> {
-    let settings = LogSettings { segment_bytes, space: Default::default() };
-    Log::open(directory.path().join("orders-0"), Id(Uuid::from_u128(7)), Arc::new(settings))
+    let settings = LogSettings::new(segment_bytes).into();
+    Log::open(directory.path().join("orders-0"), Id(Uuid::from_u128(7)), settings)
 }
 
 pub(super) fn producer_ids() -> ProducerIdMap {
@@ -126,6 +126,47 @@ fn a_kill_keeps_every_whole_batch() {
     rig.append(&[0, 2, 4].map(|base_offset| Sample { producer_id: 5, ..plain(base_offset, 2) }));
     rig.crash(|bytes| bytes.truncate(bytes.len() - 1));
     assert_eq!(rig.headers().iter().map(|header| header.producer_id).collect::<Vec<_>>(), [-7, -7]);
+}
+
+#[test]
+fn only_a_busy_active_segment_has_zeros_at_its_end() {
+    let mut rig = Rig::new(7 * RUNWAY_BYTES);
+    let excess = |rig: &Rig| {
+        let sizes: Vec<_> = rig.log.contents().segments().collect();
+        let path = |base| files::segment_file(&rig.log.directory, base, files::LOG);
+        let excess = |(base, size)| path(base).metadata().unwrap().len() as usize - size;
+        sizes.into_iter().map(excess).collect::<Vec<_>>()
+    };
+    let stream = |rig: &Rig| {
+        (0..30).for_each(|_| {
+            rig.append(&[Sample {
+                value_size: RUNWAY_BYTES / 10,
+                ..plain(rig.log.bounds().end, 1)
+            }])
+        })
+    };
+    stream(&rig);
+    rig.log.rest(999);
+    assert!(matches!(excess(&rig)[..], [1..=RUNWAY_BYTES]));
+    rig.log.rest(1000);
+    assert_eq!(excess(&rig), [0]);
+    (0..2).for_each(|_| stream(&rig));
+    assert!(matches!(excess(&rig)[..], [0, 1..=RUNWAY_BYTES]), "{:?}", excess(&rig));
+    rig.restart();
+    assert_eq!((excess(&rig), rig.base_offsets()), (vec![0; 2], (0..90).collect()));
+}
+
+#[test]
+fn a_node_has_an_audience_for_a_second_after_a_record_has_found_a_reader_waiting() {
+    let (rig, reader) = (Rig::new(1 << 20), Arc::new(tokio::sync::Notify::new()));
+    let append = |now_ms| {
+        let marker = batch::abort_marker(now_ms, 1, 0);
+        rig.log.blocking_writer().append_own(marker, now_ms).unwrap();
+        [0, 999, 1000].map(|later| rig.log.node_has_audience(now_ms + later))
+    };
+    assert_eq!(append(5000), [false; 3]);
+    rig.log.watch(&reader);
+    assert_eq!([append(5000), append(9000)], [[true, true, false], [false; 3]]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::contents::{ActiveSegment, Contents, SealedSegment};
 use super::error::{Context, LogError};
+use super::runway::Runway;
 use super::transactions::OpenTransactions;
 use super::write_behind::WriteBehind;
 use super::{Log, Thoroughness, files, index};
@@ -16,11 +17,12 @@ use crate::batch::Header;
 pub(super) struct Tip {
     pub(super) file: Appender,
     pub(super) behind: WriteBehind,
+    pub(super) runway: Runway,
 }
 
 impl Tip {
     pub(super) fn new(file: Appender) -> Self {
-        Self { behind: WriteBehind::new(file.frozen().len()), file }
+        Self { behind: WriteBehind::new(file.frozen().len()), runway: Runway::default(), file }
     }
 }
 
@@ -121,7 +123,9 @@ impl Writer {
     }
 
     /// Ends all use of the log's files, so that they can be removed. It waits for the disk.
-    pub fn retire(self) {
+    pub fn retire(mut self) {
+        // The path may soon be another topic's.
+        *self.tip = Tip::new(Appender::default());
         let log = &self.log;
         let (_no_reads, _no_sync, mut contents) =
             (log.change_files(), log.durable(), log.contents());
@@ -146,6 +150,7 @@ impl Writer {
             with(&mut contents);
             return Ok(());
         }
+        self.clear_runway()?;
         log.sync(Thoroughness::Complete)?;
         self.evict_sealed();
 

@@ -123,6 +123,7 @@ impl Applicant {
             store: Default::default(),
             groups: Default::default(),
             cuts: Default::default(),
+            upkeep: Default::default(),
             wishes: Default::default(),
             seats: Default::default(),
             unseated: Default::default(),

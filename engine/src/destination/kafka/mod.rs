@@ -24,6 +24,7 @@ mod steward;
 pub mod stock_log;
 mod store;
 mod tenure;
+mod upkeep;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -39,8 +40,7 @@ pub use joining::{Applicant, Prospect};
 use kmirror_io::Pool;
 pub use membership::Endpoint;
 pub use replicas::{Ask, Replicas};
-pub use seat::Seat;
-use seat::Seats;
+pub use seat::{Seat, Seats};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
@@ -90,6 +90,10 @@ impl Guest {
         self.has_authorizer.load(Ordering::Relaxed)
     }
 
+    pub fn lag_time_max(&self) -> Duration {
+        self.config.lag_time_max
+    }
+
     /// Connections for one thread.
     pub fn brokers(&self) -> Brokers {
         let cluster_id = self.image.borrow().cluster_id.clone();
@@ -118,6 +122,7 @@ pub struct Joined {
     store: store::Store,
     groups: offsets::Groups,
     cuts: cuts::Cuts,
+    upkeep: upkeep::Upkeep,
     tails: Tails,
     wishes: RefCell<plan::Wishes>,
     seats: watch::Sender<Arc<Seats>>,
@@ -147,6 +152,11 @@ impl Joined {
 
     fn replicas<'a>(&'a self, image: &'a Image, id: i32) -> Replicas<'a> {
         Replicas { brokers: &self.brokers, image, id }
+    }
+
+    /// Whether no other node is.
+    fn is_chief(&self) -> bool {
+        placer::chief(&self.image()).is_none_or(|chief| chief == self.id)
     }
 
     fn note_change(&self) {
@@ -341,7 +351,7 @@ impl Destination for Rc<Joined> {
         &self,
         writes: Vec<(OffsetKey, Held, Commit)>,
     ) -> Result<(), LogError> {
-        if self.chief().is_some() {
+        if !self.is_chief() {
             return Err(LogError::Cluster(
                 "this node may no longer be the one that copies them".into(),
             ));
@@ -354,6 +364,10 @@ impl Destination for Rc<Joined> {
         self.lower_commits(ends)
             .await
             .map_err(|error| LogError::Cluster(format!("cannot lower the group offsets: {error}")))
+    }
+
+    async fn keep_records(&self, period: Duration, is_copy: impl Fn(&TopicPartition) -> bool) {
+        self.keep_up(period, is_copy).await;
     }
 
     fn mirrored_groups(&self) -> Vec<Arc<str>> {

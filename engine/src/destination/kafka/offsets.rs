@@ -32,8 +32,8 @@ const GROUPS_PER_REQUEST: usize = 500;
 const PARALLEL_COMMITS: usize = 16;
 /// A group that has members is left alone for this long.
 const LIVE_PAUSE: Duration = Duration::from_secs(2);
-/// Kafka lets the offsets of an empty group expire, after a week by default.
-const RENEWAL: Duration = Duration::from_secs(3600);
+/// A commit cannot be made on a condition, so one is renewed only if it has just been read.
+const RENEWAL_READ_MAX: Duration = Duration::from_secs(1);
 
 type Commits = HashMap<TopicPartition, Commit>;
 
@@ -41,8 +41,8 @@ type Commits = HashMap<TopicPartition, Commit>;
 #[derive(Default)]
 pub struct Groups {
     coordinators: RefCell<HashMap<Arc<str>, i32>>,
-    /// This node's latest commits, and when it made them.
-    written: RefCell<HashMap<OffsetKey, (i64, Instant)>>,
+    /// This node's latest commits.
+    written: RefCell<HashMap<OffsetKey, i64>>,
     live_until: RefCell<HashMap<Arc<str>, Instant>>,
 }
 
@@ -163,25 +163,51 @@ impl Joined {
                 ..Held::default()
             },
             Some(Ok(commits)) => {
+                let mark = |it: &Commit| Commit { mirrored: self.is_ours(key, it), ..it.clone() };
                 let commit = commits.get(&key.partition);
-                let written = self.groups.written.borrow().get(key).copied();
-                // Consumers commit with a leader epoch. Of an earlier node's commits only the group is on record.
-                let is_ours = |commit: &Commit| {
-                    commit.leader_epoch == -1
-                        && written.map_or_else(
-                            || self.store.tables.borrow().groups.contains(&key.group),
-                            |(offset, _)| offset == commit.offset,
-                        )
-                };
                 Held {
-                    commit: commit
-                        .map(|commit| Commit { mirrored: is_ours(commit), ..commit.clone() }),
-                    expires: written.is_none_or(|(_, at)| now > at + RENEWAL),
+                    commit: commit.map(mark),
+                    expires: self.groups.written.borrow().get(key) != commit.map(|it| &it.offset),
                     ..Held::default()
                 }
             }
         };
         keys.iter().map(held).collect()
+    }
+
+    /// Consumers commit with a leader epoch. Of an earlier node's commits only the group is on record.
+    fn is_ours(&self, key: &OffsetKey, commit: &Commit) -> bool {
+        commit.leader_epoch == -1
+            && self.groups.written.borrow().get(key).map_or_else(
+                || self.store.tables.borrow().groups.contains(&key.group),
+                |&offset| offset == commit.offset,
+            )
+    }
+
+    /// Another node may commit from now on, which makes what this one has written meaningless.
+    pub(super) fn forget_written(&self) {
+        self.groups.written.take();
+    }
+
+    /// Makes the mirrors' commits for `groups` again, on the partitions that are copies.
+    pub(super) async fn renew_commits(
+        &self,
+        groups: &[Arc<str>],
+        is_copy: impl Fn(&TopicPartition) -> bool,
+    ) -> Result<(), String> {
+        let started = Instant::now();
+        let claimed = |group: &&Arc<str>| self.store.tables.borrow().groups.contains(*group);
+        let read = self.read_groups(&groups.iter().filter(claimed).collect::<Vec<_>>()).await;
+        if started.elapsed() > RENEWAL_READ_MAX || !self.is_chief() {
+            return Err("somebody else may have committed meanwhile".into());
+        }
+        let commits = read.into_iter().flat_map(|(group, commits)| {
+            let key = move |partition| OffsetKey { group: Arc::clone(&group), partition };
+            commits.into_iter().flatten().map(move |(partition, commit)| (key(partition), commit))
+        });
+        let ours =
+            commits.filter(|(key, commit)| is_copy(&key.partition) && self.is_ours(key, commit));
+        self.write_offsets(ours.collect()).await
     }
 
     /// Kafka refuses such a commit for a group that has members, which is then left as it is.
@@ -267,7 +293,7 @@ impl Joined {
             self.groups.live_until.borrow_mut().insert(Arc::clone(group), now + LIVE_PAUSE);
             return Ok(Ok(()));
         }
-        let written = writes.iter().map(|(key, commit)| (key.clone(), (commit.offset, now)));
+        let written = writes.iter().map(|(key, commit)| (key.clone(), commit.offset));
         Ok(check(code, None).map(|()| self.groups.written.borrow_mut().extend(written)))
     }
 

@@ -38,7 +38,7 @@ const REPLICATION_TIMEOUT_MS: i32 = 4000;
 /// A write is tried for this long, which outlasts the fencing of a dead broker.
 const WRITE_PATIENCE: Duration = Duration::from_secs(20);
 /// A write is one batch, which a broker limits in size.
-const MARKS_PER_WRITE: usize = 5000;
+pub(super) const MARKS_PER_WRITE: usize = 5000;
 
 pub type Entry = (Bytes, Option<Bytes>);
 

@@ -187,8 +187,14 @@ impl Standalone {
     pub fn close(&self) -> Result<(), LogError> {
         let (_idle, logs) = (self.upkeep.blocking_write(), self.logs());
         // A write that a shard has handed to the pool can outlast the shard.
-        logs.iter().for_each(|log| log.blocking_writer().close_for_writes());
-        log::sync(&logs, Thoroughness::Complete).into_iter().next().map_or(Ok(()), Err)
+        let close = |log: &Arc<Log>| {
+            let mut writer = log.blocking_writer();
+            writer.close_for_writes();
+            writer.clear_runway().err()
+        };
+        let mut errors: Vec<_> = logs.iter().filter_map(close).collect();
+        errors.extend(log::sync(&logs, Thoroughness::Complete));
+        errors.into_iter().next().map_or(Ok(()), Err)
     }
 
     fn logs(&self) -> Vec<Arc<Log>> {

@@ -34,7 +34,11 @@ impl Standalone {
                 })
             })
         };
-        let sync = |node: &Self| log::sync(&node.logs(), Thoroughness::Routine);
+        let sync = |node: &Self| {
+            let (logs, now_ms) = (node.logs(), clock::now_ms());
+            logs.iter().for_each(|log| log.rest(now_ms));
+            log::sync(&logs, Thoroughness::Routine)
+        };
         let retain = move |node: &Self| node.apply_retention(delay_ms);
         tokio::join!(
             self.repeat("sync", config.flush_interval, || self.directory.sync_due(), sync),

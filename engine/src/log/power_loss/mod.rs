@@ -37,6 +37,7 @@ enum Step {
     /// The source's log start is past the copy's end.
     Overtake,
     Expire,
+    Rest,
     Clean,
     Cut,
     EndMirroring,
@@ -90,11 +91,15 @@ impl Run {
         }
     }
 
-    /// Returns how many losses of power it has checked.
-    fn play(mut self) -> usize {
+    fn begin(&mut self) -> (Life, Promise) {
         let new = Disk::mount(&Snapshot::default());
         DataDirectory::open(new.path(), self.segment_bytes).unwrap().remove_reserve().unwrap();
-        let (mut life, mut promise) = self.go_on_from(&new.snapshot(), vec![Promise::default()]);
+        self.go_on_from(&new.snapshot(), vec![Promise::default()])
+    }
+
+    /// Returns how many losses of power it has checked.
+    fn play(mut self) -> usize {
+        let (mut life, mut promise) = self.begin();
         for _ in 0..STEPS {
             let (step, before) = (self.choose(&life.log), promise.clone());
             self.history.push(format!("{step:?} at {:?}", life.log.bounds()));
@@ -173,6 +178,7 @@ impl Run {
             (.., 2 | 3) => Step::Expire,
             (.., 4 | 5) => Step::Cut,
             (.., 6..=8) if self.compacts => Step::Clean,
+            (.., 23) => Step::Rest,
             (true, _, 9..=11) => Step::BeginMirroring,
             (true, ..) => Step::Write { acks_all: self.rng.bool() },
             (false, _, 9) => Step::Overtake,
@@ -201,6 +207,7 @@ impl Run {
                 (promise.synced_start, promise.synced_end) = (offset, offset);
             }
             Step::Expire => self.expire(log),
+            Step::Rest => log.rest(i64::MAX),
             Step::Clean => {
                 let policy = Cleaning {
                     delete_retention_ms: 1 << 40,
@@ -327,4 +334,25 @@ impl Run {
 fn a_log_keeps_what_was_synced_and_invents_nothing_whenever_the_power_is_lost() {
     let losses: usize = power::seeds(12).map(|seed| Run::new(seed).play()).sum();
     println!("recovered from {losses} losses of power");
+}
+
+#[test]
+fn zeros_that_were_synced_do_not_come_back_in_a_sealed_segment() {
+    let mut run = Run::new(0);
+    run.segment_bytes = 1 << 20;
+    let (life, mut promise) = run.begin();
+    run.take(Step::Overtake, &life, &mut promise);
+    let path = life.log.blocking_writer().tip.file.path().to_owned();
+    while path.metadata().unwrap().len() == life.log.extent(false).other_bytes {
+        run.take(Step::Mirror(Route::Cached), &life, &mut promise);
+    }
+    life.log.sync(Thoroughness::Routine).unwrap();
+    life.log.blocking_writer().roll_now().unwrap();
+    promise.follow(&life.log);
+    promise.note_sync();
+    for _ in 0..20 {
+        let left = Disk::mount(&life.disk.snapshot().after_power_loss(&mut run.rng));
+        let (recovered, _) = run.recover(left, std::slice::from_ref(&promise));
+        assert_eq!(recovered.log.extent(true).sealed_bytes, life.log.extent(true).sealed_bytes);
+    }
 }

@@ -1,12 +1,12 @@
 //! Serves the stock brokers that follow the node. Whatever could shorten their logs comes from the guard.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::fetch_request::FetchPartition;
+use kafka_protocol::messages::fetch_request::FetchTopic;
 use kafka_protocol::messages::fetch_response::{
     EpochEndOffset, FetchableTopicResponse, PartitionData,
 };
@@ -21,18 +21,23 @@ use kafka_protocol::messages::{
     WriteTxnMarkersResponse,
 };
 use kmirror_io::Closer;
-use tokio::sync::Notify;
 
 use super::Site;
-use crate::destination::kafka::guard::{self, Position, Replica, Verdict};
-use crate::destination::kafka::{Ask, Image, Place, Replicas, Seat, group};
+use super::session::{Entry, Session, Watermarks};
+use crate::destination::kafka::guard::{self, Replica, Verdict};
+use crate::destination::kafka::{Ask, Image, Place, Replicas, Seat, Seats, group};
 use crate::id::Id;
-use crate::log::ReadRequest;
+use crate::log::{ReadRequest, Waiter};
 use crate::protocol::LATEST;
 use crate::server::fetch::refusal;
 
 /// A coordinator sends a refused marker again at once.
 const MARKER_PAUSE: Duration = Duration::from_millis(100);
+
+/// A follower stays in the ISR of a quiet partition, and returns to it, by being seen at its end.
+const REVIEW_INTERVAL_MAX: Duration = Duration::from_secs(1);
+/// A session may have this many partitions that the node does not serve.
+const UNSEATED_MAX: usize = 10_000;
 
 /// The broker ID and epoch of the follower that has sent `request`, if one has.
 pub(super) fn identity(request: &FetchRequest) -> Option<(i32, i64)> {
@@ -43,42 +48,34 @@ pub(super) fn identity(request: &FetchRequest) -> Option<(i32, i64)> {
 /// What one follower's connection keeps between fetches.
 #[derive(Default)]
 pub(super) struct Reader {
-    /// The high watermark and the log start that it was last told.
-    told: HashMap<Place, (i64, i64)>,
-    changed: Arc<Notify>,
+    session: Session,
+    /// When every partition was last looked at, and the seats of that time.
+    reviewed: Option<(Instant, Weak<Seats>)>,
 }
 
-/// One partition of a request.
-struct Wanted<'a> {
+/// One partition that is looked at.
+struct Wanted {
     place: Place,
-    asked: &'a FetchPartition,
-    /// A follower stops for good at an answer that is larger than a segment.
-    max_bytes: usize,
+    asked: Entry,
     /// There if it is served.
     seat: Option<Arc<Seat>>,
     answer: PartitionData,
+    /// Whether the follower has all of it.
+    is_level: bool,
 }
 
-impl Wanted<'_> {
+impl Wanted {
+    fn new(asked: Entry) -> Self {
+        let (place, answer) = (asked.bell.place, PartitionData::default());
+        Self { place, asked, seat: None, answer, is_level: false }
+    }
+
     /// Returns true if there is no answer without a survey of the follower's log.
-    fn judge(
-        &mut self,
-        site: &Site,
-        follower: (i32, i64),
-        theirs: Option<&Replica>,
-        changed: &Arc<Notify>,
-    ) -> bool {
-        let FetchPartition {
-            fetch_offset: offset, last_fetched_epoch, current_leader_epoch, ..
-        } = *self.asked;
-        let position = Position {
-            start: self.asked.log_start_offset,
-            offset,
-            last_epoch: Some(last_fetched_epoch).filter(|&epoch| epoch >= 0),
-        };
-        let judged = site.seat(self.place, current_leader_epoch).and_then(|seat| {
+    fn judge(&mut self, site: &Site, follower: (i32, i64), theirs: Option<&Replica>) -> bool {
+        let position = self.asked.position;
+        let judged = site.seat(self.place, self.asked.leader_epoch).and_then(|seat| {
             // Watching comes before reading, so that no append can fall between the two.
-            seat.log.watch(changed);
+            seat.log.watch(&self.asked.bell);
             Ok((
                 seat.judge(follower, position, theirs, Instant::now())
                     .ok_or(ResponseError::UnknownLeaderEpoch)?,
@@ -88,7 +85,7 @@ impl Wanted<'_> {
         let needs_survey = matches!(judged, Ok((Verdict::Survey, _)));
         (self.answer, self.seat) = match judged {
             Ok((Verdict::Serve, seat)) => {
-                seat.note_start(follower.0, self.asked.log_start_offset);
+                seat.note_start(follower.0, position.start);
                 (PartitionData::default(), Some(seat))
             }
             Ok((Verdict::Restart, _)) => (refusal(ResponseError::OffsetOutOfRange), None),
@@ -116,6 +113,16 @@ impl Wanted<'_> {
     fn len(&self) -> usize {
         self.answer.records.as_ref().map_or(0, Bytes::len)
     }
+
+    fn watermarks(&self) -> Watermarks {
+        (self.answer.high_watermark, self.answer.log_start_offset)
+    }
+
+    /// Consumers read from the followers, and see a record once those know that it is committed.
+    fn is_urgent(&self) -> bool {
+        let is_news = self.seat.is_some() && self.asked.told != Some(self.watermarks());
+        self.len() > 0 || self.has_order() || is_news
+    }
 }
 
 impl Reader {
@@ -128,128 +135,144 @@ impl Reader {
     ) -> FetchResponse {
         let deadline =
             tokio::time::Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64);
-        let mut seats = site.guest.seats.clone();
-        let mut all = wanted(&site.image(), request);
-        loop {
-            seats.mark_unchanged();
-            self.judge_all(site, follower, &mut all).await;
-            self.read(site, &mut all, request.max_bytes.max(0) as usize).await;
-            // Consumers read from the followers, and see a record once those know that it is committed.
-            let is_news = |one: &Wanted| {
-                one.seat.is_some() && self.told.get(&one.place) != Some(&watermarks(&one.answer))
-            };
-            if all.iter().any(|one| one.len() > 0 || one.has_order() || is_news(one)) {
-                break;
+        let (image, mut seats) = (site.image(), site.guest.seats.clone());
+        if let Err(error) = self.session.handle_request(request, |topic| id_of(&image, topic)) {
+            return FetchResponse::default().with_error_code(error.code());
+        }
+        let interval = REVIEW_INTERVAL_MAX.min(site.guest.lag_time_max() / 4);
+        let mut all = loop {
+            let is_review =
+                self.starts_review(&seats.borrow_and_update(), interval, Instant::now());
+            let mut all: Vec<_> =
+                self.session.take_due(is_review).into_iter().map(Wanted::new).collect();
+            judge_all(site, follower, &mut all).await;
+            read(site, &mut all, request.max_bytes.max(0) as usize).await;
+            self.session.keep_due(all.iter().filter(|one| !one.is_level).map(|one| one.place));
+            if all.iter().any(Wanted::is_urgent) {
+                break all;
             }
             tokio::select! {
-                () = self.changed.notified() => {}
+                () = self.session.rung() => {}
                 _ = seats.changed() => {}
-                () = tokio::time::sleep_until(deadline) => break,
-                () = client.closed() => break,
+                () = tokio::time::sleep_until(deadline) => break all,
+                () = client.closed() => break all,
             }
-        }
-        if self.told.len() > 2 * all.len() {
-            self.told.clear();
-        }
-        self.told.extend(all.iter().map(|one| (one.place, watermarks(&one.answer))));
-        let mut answers = all.into_iter().map(|one| one.answer.with_partition_index(one.place.1));
-        let topics = request.topics.iter().map(|topic| {
-            let partitions = answers.by_ref().take(topic.partitions.len()).collect();
-            FetchableTopicResponse::default()
-                .with_topic(topic.topic.clone())
-                .with_topic_id(topic.topic_id)
-                .with_partitions(partitions)
+        };
+        let is_whole = self.session.is_whole();
+        all.retain(|one| is_whole || one.seat.is_none() || one.is_urgent());
+        all.iter().for_each(|one| self.session.handle_answer(one.place, one.watermarks()));
+        let topics = if is_whole { answer_all(&image, request, all) } else { answer_some(all) };
+        let session_id = self.session.conclude(seats.borrow().len() + UNSEATED_MAX);
+        FetchResponse::default().with_session_id(session_id).with_responses(topics)
+    }
+
+    fn starts_review(&mut self, seats: &Arc<Seats>, interval: Duration, now: Instant) -> bool {
+        let seats = Arc::downgrade(seats);
+        self.reviewed.take_if(|(at, known)| now >= *at + interval || !known.ptr_eq(&seats));
+        let is_due = self.reviewed.is_none();
+        self.reviewed.get_or_insert((now, seats));
+        is_due
+    }
+}
+
+fn id_of(image: &Image, asked: &FetchTopic) -> Id {
+    image.topic(&asked.topic).map_or(Id(asked.topic_id), |topic| topic.id)
+}
+
+/// The answer to a request that lists every partition.
+fn answer_all(
+    image: &Image,
+    request: &FetchRequest,
+    all: Vec<Wanted>,
+) -> Vec<FetchableTopicResponse> {
+    let mut answers: HashMap<_, _> = all.into_iter().map(|one| (one.place, one.answer)).collect();
+    let topics = request.topics.iter().map(|topic| {
+        let id = id_of(image, topic);
+        let partitions = topic.partitions.iter().map(|asked| {
+            let answer = answers.remove(&(id, asked.partition));
+            let answer = answer.unwrap_or_else(|| refusal(ResponseError::NotLeaderOrFollower));
+            answer.with_partition_index(asked.partition)
         });
-        FetchResponse::default().with_responses(topics.collect())
-    }
-
-    async fn judge_all(&self, site: &Site, follower: (i32, i64), all: &mut [Wanted<'_>]) {
-        let doubtful: Vec<_> = all
-            .iter_mut()
-            .filter_map(|one| one.judge(site, follower, None, &self.changed).then_some(one))
-            .collect();
-        if !doubtful.is_empty() {
-            let (image, places) =
-                (site.image(), doubtful.iter().map(|one| one.place).collect::<Vec<_>>());
-            let surveys = Replicas { brokers: &site.brokers, image: &image, id: follower.0 }
-                .survey(&places)
-                .await;
-            for one in doubtful {
-                one.judge(
-                    site,
-                    follower,
-                    surveys.get(&one.place).and_then(|survey| survey.as_ref().ok()),
-                    &self.changed,
-                );
-            }
-        }
-    }
-
-    async fn read(&self, site: &Site, all: &mut [Wanted<'_>], mut room: usize) {
-        let (mut relayed, mut is_first) = (Vec::new(), true);
-        for one in all {
-            let Some(seat) = &one.seat else { continue };
-            let (offset, bounds) = (one.asked.fetch_offset, seat.log.bounds());
-            let high_watermark = bounds.replicated().end;
-            one.answer.high_watermark = high_watermark;
-            one.answer.log_start_offset = guard::log_start(bounds.start, high_watermark, offset);
-            let request = ReadRequest {
-                offset,
-                max_bytes: one.max_bytes.min(room),
-                at_least_one: is_first,
-                committed: false,
-            };
-            if offset == bounds.end || (room == 0 && !is_first) {
-                continue;
-            } else if offset < seat.log.held_from() {
-                if let Some(supplier) = seat.supplier(offset) {
-                    room -= request.max_bytes;
-                    relayed.push((supplier, one));
-                }
-                continue;
-            }
-            one.answer.records = seat.log.read_tail(request);
-            if one.answer.records.is_none() {
-                // The tail or the log start has just moved on.
-                self.changed.notify_one();
-            }
-            (room, is_first) = (room.saturating_sub(one.len()), is_first && one.len() == 0);
-        }
-        for (id, wanted) in group(relayed) {
-            relay(Replicas { brokers: &site.brokers, image: &site.image(), id }, wanted).await;
-        }
-    }
-}
-
-fn watermarks(answer: &PartitionData) -> (i64, i64) {
-    (answer.high_watermark, answer.log_start_offset)
-}
-
-fn wanted<'a>(image: &Image, request: &'a FetchRequest) -> Vec<Wanted<'a>> {
-    let all = request.topics.iter().flat_map(|asked| {
-        let topic = image.topic_by_id(Id(asked.topic_id)).or_else(|| image.topic(&asked.topic));
-        let segment_bytes = topic
-            .and_then(|topic| topic.config.get("segment.bytes")?.parse().ok())
-            .unwrap_or(usize::MAX);
-        let id = topic.map_or(Id(asked.topic_id), |topic| topic.id);
-        asked.partitions.iter().map(move |asked| Wanted {
-            place: (id, asked.partition),
-            asked,
-            max_bytes: (asked.partition_max_bytes.max(0) as usize).min(segment_bytes),
-            seat: None,
-            answer: PartitionData::default(),
-        })
+        FetchableTopicResponse::default()
+            .with_topic(topic.topic.clone())
+            .with_topic_id(topic.topic_id)
+            .with_partitions(partitions.collect())
     });
-    all.collect()
+    topics.collect()
+}
+
+fn answer_some(all: Vec<Wanted>) -> Vec<FetchableTopicResponse> {
+    let answers =
+        all.into_iter().map(|one| (one.place.0, one.answer.with_partition_index(one.place.1)));
+    let topics = group(answers).into_iter().map(|(id, partitions)| {
+        FetchableTopicResponse::default().with_topic_id(id.0).with_partitions(partitions)
+    });
+    topics.collect()
+}
+
+async fn judge_all(site: &Site, follower: (i32, i64), all: &mut [Wanted]) {
+    let doubtful: Vec<_> =
+        all.iter_mut().filter_map(|one| one.judge(site, follower, None).then_some(one)).collect();
+    if !doubtful.is_empty() {
+        let (image, places) =
+            (site.image(), doubtful.iter().map(|one| one.place).collect::<Vec<_>>());
+        let surveys = Replicas { brokers: &site.brokers, image: &image, id: follower.0 }
+            .survey(&places)
+            .await;
+        for one in doubtful {
+            one.judge(site, follower, surveys.get(&one.place).and_then(|it| it.as_ref().ok()));
+        }
+    }
+}
+
+async fn read(site: &Site, all: &mut [Wanted], mut room: usize) {
+    let (image, mut relayed, mut is_first) = (site.image(), Vec::new(), true);
+    for one in all {
+        let Some(seat) = &one.seat else { continue };
+        let (offset, bounds) = (one.asked.position.offset, seat.log.bounds());
+        let high_watermark = bounds.replicated().end;
+        one.answer.high_watermark = high_watermark;
+        one.answer.log_start_offset = guard::log_start(bounds.start, high_watermark, offset);
+        one.is_level = offset == bounds.end;
+        if one.is_level || (room == 0 && !is_first) {
+            continue;
+        }
+        // A follower stops for good at an answer that is larger than a segment.
+        let topic = image.topic_by_id(one.place.0);
+        let segment_bytes = topic.and_then(|topic| topic.config.get("segment.bytes")?.parse().ok());
+        one.asked.max_bytes = one.asked.max_bytes.min(segment_bytes.unwrap_or(usize::MAX));
+        let request = ReadRequest {
+            offset,
+            max_bytes: one.asked.max_bytes.min(room),
+            at_least_one: is_first,
+            committed: false,
+        };
+        if offset < seat.log.held_from() {
+            if let Some(supplier) = seat.supplier(offset) {
+                room -= request.max_bytes;
+                relayed.push((supplier, one));
+            }
+            continue;
+        }
+        one.answer.records = seat.log.read_tail(request);
+        if one.answer.records.is_none() {
+            // The tail or the log start has just moved on.
+            one.asked.bell.wake();
+        }
+        (room, is_first) = (room.saturating_sub(one.len()), is_first && one.len() == 0);
+    }
+    for (id, wanted) in group(relayed) {
+        relay(Replicas { brokers: &site.brokers, image: &image, id }, wanted).await;
+    }
 }
 
 /// Gets what the tail no longer has from a stock replica. If that fails, the follower asks again.
-async fn relay(supplier: Replicas<'_>, wanted: Vec<&mut Wanted<'_>>) {
+async fn relay(supplier: Replicas<'_>, wanted: Vec<&mut Wanted>) {
     let ask = |one: &&mut Wanted| Ask {
         place: one.place,
-        offset: one.asked.fetch_offset,
+        offset: one.asked.position.offset,
         last_epoch: None,
-        max_bytes: one.max_bytes,
+        max_bytes: one.asked.max_bytes,
     };
     let Ok(mut answers) = supplier.read(&wanted.iter().map(ask).collect::<Vec<_>>()).await else {
         return;
@@ -262,7 +285,7 @@ async fn relay(supplier: Replicas<'_>, wanted: Vec<&mut Wanted<'_>>) {
             .map(|records| {
                 let (len, cause) = crate::batch::check_all(&records);
                 if let Some(cause) = cause.filter(|_| len == 0) {
-                    let (id, offset) = (supplier.id, one.asked.fetch_offset);
+                    let (id, offset) = (supplier.id, one.asked.position.offset);
                     let name = supplier.image.at(one.place).map(|(topic, it)| topic.name_of(it));
                     let name = name.map(|name| name.to_string()).unwrap_or_default();
                     tracing::error!(

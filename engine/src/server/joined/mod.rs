@@ -6,6 +6,7 @@
 
 mod clients;
 mod followers;
+mod session;
 mod upstream;
 
 use std::net::IpAddr;
@@ -168,13 +169,13 @@ impl Peer {
             }
             FetchRequest::KEY => {
                 let request: FetchRequest = raw.decode(&self.account).await?;
-                let response = if request.session_epoch > 0 {
-                    FetchResponse::default()
-                        .with_error_code(ResponseError::FetchSessionIdNotFound.code())
-                } else if let Some(follower) = followers::identity(&request) {
+                let response = if let Some(follower) = followers::identity(&request) {
                     self.require_broker().await?;
                     let fetch = self.reader.fetch(&site, self.stream.closer(), follower, &request);
                     raw.hold(&self.service, fetch).await?
+                } else if request.session_epoch > 0 {
+                    FetchResponse::default()
+                        .with_error_code(ResponseError::FetchSessionIdNotFound.code())
                 } else {
                     clients::redirect(&site, &mut self.upstream, request, version).await?
                 };

@@ -172,6 +172,7 @@ impl Host {
             pool: shard_pool.clone(),
             throttle: Arc::clone(&throttle),
             reports: reporter,
+            backlog_turn: Default::default(),
         };
         spawn_local(fetcher::run(fetching, commands));
         let service = Service {
