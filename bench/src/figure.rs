@@ -57,3 +57,4 @@ pub const FIRST_COPY: Figure = Figure::new("firstCopySeconds", "First copy s", 2
 pub const DESCRIBE: Figure = Figure::new("describeSeconds", "describe s", 2);
 pub const RESTART: Figure = Figure::new("restartSeconds", "Restart s", 2);
 pub const FAILOVER: Figure = Figure::new("failoverSeconds", "failover s", 2);
+pub const CORE_SHARE: Figure = Figure::new("corePercent", "% of a core", 1);

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use kafka_protocol::ResponseError;
@@ -16,7 +17,7 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, BrokerId, FetchRequest, ListOffsetsRequest, TopicName,
 };
-use kmirror_harness::{Broker, Client, Settings, Wire};
+use kmirror_harness::{Broker, Client, PATIENCE, Settings, Wire};
 
 use crate::workload::Shape;
 
@@ -111,13 +112,26 @@ impl Topic {
 
     /// Whether `server` hands out the record at an offset.
     pub fn can_read(&self, server: &mut Wire, partition: i32, offset: u64) -> bool {
+        self.read(server, partition, offset, Duration::ZERO)
+    }
+
+    /// The same for a record that may still be on its way.
+    pub fn comes(&self, server: &mut Wire, partition: i32, offset: u64) -> bool {
+        self.read(server, partition, offset, PATIENCE / 2)
+    }
+
+    fn read(&self, server: &mut Wire, partition: i32, offset: u64, wait: Duration) -> bool {
         let partition = FetchPartition::default()
             .with_partition(partition)
             .with_fetch_offset(offset.cast_signed())
             .with_partition_max_bytes(1);
         let topic =
             FetchTopic::default().with_topic(self.wire_name()).with_partitions(vec![partition]);
-        let request = FetchRequest::default().with_isolation_level(1).with_topics(vec![topic]);
+        let request = FetchRequest::default()
+            .with_max_wait_ms(wait.as_millis() as i32)
+            .with_min_bytes(1)
+            .with_isolation_level(1)
+            .with_topics(vec![topic]);
         let response = server.call(11, &request);
         let mut answers = response.responses.into_iter().flat_map(|topic| topic.partitions);
         answers.any(|answer| answer.records.is_some_and(|records| !records.is_empty()))

@@ -81,7 +81,7 @@ fn is_worker(pid: u32) -> bool {
 /// What a server has spent on a piece of work.
 pub struct Cost {
     pub elapsed: Duration,
-    process: Duration,
+    pub process: Duration,
     kernel: Option<Duration>,
 }
 
@@ -95,6 +95,15 @@ impl Cost {
             process: process_cpu(pid)? - process,
             kernel: workers.cpu()?.zip(kernel).map(|(after, before)| after.saturating_sub(before)),
         })
+    }
+
+    /// The percentage of a core that a server takes while it is left alone for `time`.
+    pub fn idle(pid: u32, time: Duration) -> Result<f64> {
+        let cost = Self::of(pid, || {
+            std::thread::sleep(time);
+            Ok(())
+        })?;
+        Ok(100.0 * cost.cpu().div_duration_f64(cost.elapsed))
     }
 
     pub fn cpu(&self) -> Duration {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::backlog::Backlog;
 use crate::bench::Bench;
-use crate::delay::{Delay, SOURCE_ITSELF};
+use crate::delay::{Delay, SOURCE_ITSELF, SOURCE_MEANWHILE};
 use crate::figure::{P50, P99};
 use crate::kafka::Kafka;
 use crate::peers::PeerKind::{Kmirror, Mm2};
@@ -22,6 +22,7 @@ pub fn run(bench: &Bench, beside_catch_up: bool) -> Result<()> {
         let (length, backlog) = (Duration::from_secs(20), backlog.as_ref());
         let delay = Delay { bench, shape: Shape::live(), records_per_second, length, backlog };
         let table = delay.race(kafka, &peers)?.times(P50, SOURCE_ITSELF, Some(AtMost(2.0)));
+        let table = table.times(P50, SOURCE_MEANWHILE, Some(AtMost(2.0)));
         bench.publish(table.times(P99, MIRROR_MAKER, Some(AtMost(0.5))))?;
     }
     Ok(())

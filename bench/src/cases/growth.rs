@@ -26,7 +26,7 @@ const TOPIC: &str = "growing";
 const SEEKS: u64 = 1000;
 const SEEK: Figure = Figure::new("seekSeconds", "1,000 seeks s", 2);
 /// Twice what is in proportion. Anything quadratic would come to 100.
-const FACTOR_MAX: f64 = 20.0;
+pub const FACTOR_MAX: f64 = 20.0;
 
 const TRANSACTIONAL: i16 = 0x10;
 const CONTROL: i16 = 0x20;

@@ -5,9 +5,11 @@ mod copying;
 mod delay;
 mod disk;
 mod growth;
+mod joined_growth;
 mod quiet;
 mod restart;
 mod serving;
+mod soak;
 mod verify;
 
 use std::time::Instant;
@@ -45,11 +47,15 @@ pub enum Case {
     Quiet,
     /// Times and memory with ten times the partitions, groups, segments and aborted transactions
     Growth,
+    /// The same for a joined node's partitions, and the cost of a record among them
+    JoinedGrowth,
+    /// Memory over time, while segments, transactions, commits and clients come and go
+    Soak,
     /// Time to serve after SIGKILL with 20 GiB stored
     Restart,
     /// CPU to serve a consumer, beside a stock broker
     Consume,
-    /// CPU to take Produce with acks=1, beside a stock broker
+    /// CPU to take Produce with acks=1 and with acks=all, beside a stock broker
     Produce,
     /// Rate of compaction, beside a stock broker
     Cleaner,
@@ -71,6 +77,8 @@ impl Case {
             Self::CatchUp => delay::run(bench, true),
             Self::Quiet => quiet::run(bench),
             Self::Growth => growth::run(bench),
+            Self::JoinedGrowth => joined_growth::run(bench),
+            Self::Soak => soak::run(bench),
             Self::Restart => restart::run(bench),
             Self::Consume => serving::consume(bench),
             Self::Produce => serving::produce(bench),

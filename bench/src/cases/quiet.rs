@@ -11,7 +11,9 @@ use kmirror_harness::{Node, Wire};
 use super::time_command;
 use crate::bench::{Bench, contender};
 use crate::contents::sync;
-use crate::figure::{DESCRIBE, FAILOVER, FIRST_COPY, Figure, HEAP, MIB, RESTART, Reading};
+use crate::figure::{
+    CORE_SHARE, DESCRIBE, FAILOVER, FIRST_COPY, Figure, HEAP, MIB, RESTART, Reading,
+};
 use crate::kafka::Kafka;
 use crate::peers::Mirror;
 use crate::topic::Topic;
@@ -26,7 +28,6 @@ const SETTLING: Duration = Duration::from_secs(10);
 const IDLING: Duration = Duration::from_secs(30);
 
 const DISK: Figure = Figure::new("diskMib", "Disk MiB", 0);
-const IDLE_CPU: Figure = Figure::new("idleCorePercent", "% of a core", 1);
 
 pub fn run(bench: &Bench) -> Result<()> {
     let kafka = Kafka::plain(&bench.dir)?;
@@ -44,7 +45,7 @@ pub fn run(bench: &Bench) -> Result<()> {
     let contenders: Vec<_> = mirrors.map(|it| contender(&it.name, || case.measure(it))).collect();
     let title = format!("{total} quiet partitions, from a soft limit of 1,024 files");
     let table = bench.rounds(title, &contenders)?.limit(HEAP, 256.0).limit(DISK, 1024.0);
-    let table = table.limit(IDLE_CPU, 5.0).limit(DESCRIBE, 0.5);
+    let table = table.limit(CORE_SHARE, 5.0).limit(DESCRIBE, 0.5);
     bench.publish(table.limit(RESTART, 5.0).limit(FAILOVER, 5.0))
 }
 
@@ -66,10 +67,7 @@ impl Quiet<'_> {
         let first_copy = start.elapsed();
 
         thread::sleep(self.bench.scaled(SETTLING));
-        let idle = Cost::of(node.pid(), || {
-            thread::sleep(self.bench.scaled(IDLING));
-            Ok(())
-        })?;
+        let idle = Cost::idle(node.pid(), self.bench.scaled(IDLING))?;
         let (heap, disk) = (heap_bytes(node.pid())?, disk_bytes(&node.data_dir())?);
         let describe = time_command(&node, "describe");
 
@@ -85,7 +83,7 @@ impl Quiet<'_> {
         Ok(vec![
             (HEAP, heap as f64 / MIB),
             (DISK, disk as f64 / MIB),
-            (IDLE_CPU, 100.0 * idle.cpu().div_duration_f64(idle.elapsed)),
+            (CORE_SHARE, idle),
             (DESCRIBE, describe),
             (RESTART, restart.as_secs_f64()),
             (FAILOVER, failover),

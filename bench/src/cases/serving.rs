@@ -9,8 +9,9 @@ use super::STOCK_BROKER;
 use crate::backlog::Backlog;
 use crate::bench::{Bench, contender};
 use crate::contents::{level_the_field, sync};
-use crate::figure::{CPU, GIB};
+use crate::figure::{CPU, GIB, SPEED};
 use crate::kafka::Kafka;
+use crate::report::Table;
 use crate::report::Target::AtMost;
 use crate::topic::Topic;
 use crate::usage::Cost;
@@ -48,6 +49,13 @@ pub fn consume(bench: &Bench) -> Result<()> {
 
 pub fn produce(bench: &Bench) -> Result<()> {
     let kafka = Kafka::plain(&bench.dir)?;
+    let table = fill_each(bench, &kafka, "1")?;
+    bench.publish(table.times(CPU, STOCK_BROKER, Some(AtMost(0.5))))?;
+    let table = fill_each(bench, &kafka, "all")?;
+    bench.publish(table.times(CPU, STOCK_BROKER, None).times(SPEED, STOCK_BROKER, None))
+}
+
+fn fill_each(bench: &Bench, kafka: &Kafka, acks: &str) -> Result<Table> {
     let shape = plain().scaled(bench.options.scale);
     let (topic, bytes) = (Topic::of(&shape), shape.records * u64::from(shape.value_bytes));
     let fill = |address: &str, pid| {
@@ -55,7 +63,7 @@ pub fn produce(bench: &Bench) -> Result<()> {
         sync(&bench.dir)?;
         // With the sync, both are charged for writing back all that they took.
         let cost = Cost::of(pid, || {
-            bench.clients.load(address, &shape, "1");
+            bench.clients.load(address, &shape, acks);
             sync(&bench.dir)
         })?;
         let stored = topic.records(&mut Wire::connect(address));
@@ -71,7 +79,6 @@ pub fn produce(bench: &Bench) -> Result<()> {
             fill(node.address(), node.pid())
         })
     }));
-    let title = format!("Produce with acks=1: {:.2} GiB of plain values", bytes as f64 / GIB);
-    let table = bench.warm_rounds(title, &contenders)?;
-    bench.publish(table.times(CPU, STOCK_BROKER, Some(AtMost(0.5))))
+    let title = format!("Produce with acks={acks}: {:.2} GiB of plain values", bytes as f64 / GIB);
+    bench.warm_rounds(title, &contenders)
 }

@@ -23,14 +23,9 @@ impl Joined {
     pub fn new(mirror: Mirror) -> Result<Self> {
         Ok(Self { destination: Kafka::plain(&mirror.dir)?, mirror, launches: Cell::new(0) })
     }
-}
 
-impl Peer for Joined {
-    fn name(&self) -> String {
-        format!("{}, joined", self.mirror.name)
-    }
-
-    fn start(&self, source: &Source, topic: &Topic, _: Traffic) -> Result<Box<dyn Copier + '_>> {
+    /// Starts a node, and has it copy `topic`.
+    pub fn launch(&self, source: &Source, topic: &Topic) -> Result<Running<'_>> {
         // The cluster remembers its mirrors, so a copy from nothing needs a new name.
         let name = format!("run{}", self.launches.replace(self.launches.get() + 1));
         let node = self.mirror.node().join(&self.destination.cluster, NODE_ID).start();
@@ -43,14 +38,25 @@ impl Peer for Joined {
             .success();
         let mut running = Running { destination: &self.destination, node, name, topics: vec![] };
         running.add(topic)?;
-        Ok(Box::new(running))
+        Ok(running)
     }
 }
 
-struct Running<'a> {
+impl Peer for Joined {
+    fn name(&self) -> String {
+        format!("{}, joined", self.mirror.name)
+    }
+
+    fn start(&self, source: &Source, topic: &Topic, _: Traffic) -> Result<Box<dyn Copier + '_>> {
+        Ok(Box::new(self.launch(source, topic)?))
+    }
+}
+
+pub struct Running<'a> {
     destination: &'a Kafka,
-    node: Node,
-    name: String,
+    pub node: Node,
+    /// The mirror's.
+    pub name: String,
     topics: Vec<String>,
 }
 

@@ -44,11 +44,15 @@ impl Mirror {
         Ok(options.backend.iter().map(on).collect())
     }
 
-    /// The same with one more node setting, and `label` after its name.
+    /// The same with one more node setting.
+    pub fn set(mut self, key: &str, value: &str) -> Self {
+        self.settings.push((key.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// As [`Mirror::set`], with `label` after its name.
     pub fn with(&self, label: &str, key: &str, value: &str) -> Self {
-        let mut mirror = Self { name: format!("{}, {label}", self.name), ..self.clone() };
-        mirror.settings.push((key.to_owned(), value.to_owned()));
-        mirror
+        Self { name: format!("{}, {label}", self.name), ..self.clone() }.set(key, value)
     }
 
     /// The same with its files under `dir`.

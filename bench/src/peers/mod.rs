@@ -12,7 +12,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use self::follower::Follower;
-use self::joined::Joined;
+pub use self::joined::Joined;
 pub use self::mirror::{Backend, Mirror};
 use self::mirror_maker::MirrorMaker;
 use crate::bench::Bench;
