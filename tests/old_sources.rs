@@ -17,7 +17,7 @@ fn limited_to(kafka: &Cluster, versions: [(ApiKey, i16); 3]) -> Proxy {
     proxy.intercept(move |response| {
         if response.api_key == ApiKey::ApiVersions as i16 {
             // Version 0: a correlation ID, an error and a count, then each key with its range.
-            for entry in response.bytes[10..].chunks_exact_mut(6) {
+            for entry in response.bytes[10..].as_chunks_mut::<6>().0 {
                 if let Some((_, max)) =
                     versions.iter().find(|(api, _)| entry[..2] == (*api as i16).to_be_bytes())
                 {

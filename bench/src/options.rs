@@ -9,7 +9,7 @@ use crate::cases::Case;
 use crate::peers::{Backend, PeerKind};
 use crate::workload::Workload;
 
-/// Measures kmirror beside its peers on this machine. Needs a JDK (17 or later) and Maven.
+/// Measures kmirror beside its peers on this machine. Needs a JDK (25 or later) and Maven (3.10 or later).
 #[derive(Parser)]
 pub struct Options {
     #[command(subcommand)]

@@ -244,7 +244,7 @@ fn verdict(
             let (advice, remedy) = match target.home {
                 Home::Replicas => (Some(REBUILD), Some(Remedy::Retry)),
                 Home::Local(_) => (Some(REPAIR), None),
-                Home::Nowhere(_) => (Some(super::recover::SET_ASIDE).filter(|_| !is_own), None),
+                Home::Nowhere(_) => ((!is_own).then_some(super::recover::SET_ASIDE), None),
             };
             (Verdict::Damaged, offset, Some(broker + &what), advice, remedy)
         }

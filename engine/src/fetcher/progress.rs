@@ -282,7 +282,7 @@ impl Progress {
         (self.follower, self.is_unconfirmed) = (None, true);
         self.failures = self.failures.saturating_add(1);
         let news = self.failures == 2 || (self.failures > 2 && self.error.as_ref() != Some(&error));
-        Some(self.error.insert(error).as_str()).filter(|_| news)
+        news.then_some(self.error.insert(error).as_str())
     }
 
     /// Counts a fault in what the source sent, and says whether it has come too often.

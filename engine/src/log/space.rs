@@ -48,7 +48,7 @@ impl Space {
         let len = len as u64;
         if self
             .allowance
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))
+            .try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))
             .is_err()
         {
             let spare = disk::usage(path)

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use maud::{DOCTYPE, Markup, html};
+use maud::{DOCTYPE, Html, html};
 
 use super::history::{self, History, Point};
 use super::sampler::Sample;
@@ -42,7 +42,7 @@ pub(super) fn unknown(why: &str) -> String {
     frame(Verdict::Failed, "Status unknown", why, &html! {})
 }
 
-fn frame(verdict: Verdict, headline: &str, about: &str, body: &Markup) -> String {
+fn frame(verdict: Verdict, headline: &str, about: &str, body: &Html) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -77,7 +77,7 @@ fn name(verdict: Verdict) -> &'static str {
     }
 }
 
-fn checks(title: &str, findings: &[Finding]) -> Markup {
+fn checks(title: &str, findings: &[Finding]) -> Html {
     html! {
         section {
             h2 { (title) }
@@ -95,7 +95,7 @@ fn checks(title: &str, findings: &[Finding]) -> Markup {
 }
 
 /// Messages have commands between backticks.
-fn prose(text: &str) -> Markup {
+fn prose(text: &str) -> Html {
     let is_paired = text.matches('`').count().is_multiple_of(2);
     html! {
         @for (index, part) in text.split(|letter| is_paired && letter == '`').enumerate() {
@@ -104,7 +104,7 @@ fn prose(text: &str) -> Markup {
     }
 }
 
-fn mirror(summary: &MirrorSummary, history: &History, now: Instant) -> Markup {
+fn mirror(summary: &MirrorSummary, history: &History, now: Instant) -> Html {
     let (totals, latest) = (&summary.totals, Point::of(summary, now));
     let earlier = history.of(&summary.mirror).filter(|point| point.at < now);
     let points: Vec<_> = earlier.chain([latest]).collect();
@@ -128,7 +128,7 @@ fn mirror(summary: &MirrorSummary, history: &History, now: Instant) -> Markup {
     }
 }
 
-fn topics(summary: &MirrorSummary) -> Markup {
+fn topics(summary: &MirrorSummary) -> Html {
     let rest = summary.topic_count.saturating_sub(TOPICS_MAX);
     html! {
         table {
@@ -154,7 +154,7 @@ fn topics(summary: &MirrorSummary) -> Markup {
     }
 }
 
-fn figure(value: Option<u64>, show: fn(u64) -> String) -> Markup {
+fn figure(value: Option<u64>, show: fn(u64) -> String) -> Html {
     html! { @if let Some(value) = value { (show(value)) } @else { em { "unknown" } } }
 }
 
@@ -174,7 +174,7 @@ fn chart(
     value: fn(&Point) -> Option<u64>,
     show: fn(u64) -> String,
     scale_min: u64,
-) -> Markup {
+) -> Html {
     let age = |point: &Point| now.saturating_duration_since(point.at);
     let oldest = points.first().map(age).unwrap_or_default();
     let fits = |&minutes: &u64| oldest <= Duration::from_secs(60 * minutes);

@@ -8,6 +8,7 @@
 
   <dependencies>
     <dependency>
+      <!-- It has to match the slf4j-api that Kafka brings. -->
       <groupId>org.slf4j</groupId>
       <artifactId>slf4j-simple</artifactId>
       <version>1.7.36</version>

@@ -153,7 +153,7 @@ struct Observer<'a> {
 pub async fn observe(observed: &Observed, addresses: Vec<Address>, settings: ClientSettings) {
     let mut observer =
         Observer { observed, addresses, quorum_epoch: 0, replay: Replay::default(), failures: 0 };
-    for turn in 0usize.. {
+    for turn in 0..usize::MAX {
         let address = observer.addresses[turn % observer.addresses.len()].clone();
         let ended = async { observer.follow(Connection::open(&address, &settings).await?).await };
         if let Err(error) = ended.await {

@@ -75,8 +75,8 @@ impl Wish {
                     self.excluded.as_ref().is_some_and(|excluded| excluded.matches(key.name));
                 let is_set =
                     key.copied == Copied::Always || self.spec.config.raw(key.name).is_some();
-                let value = Some(TopicConfig::value(&self.spec.config, key))
-                    .filter(|_| is_set && !is_excluded);
+                let value =
+                    (is_set && !is_excluded).then(|| TopicConfig::value(&self.spec.config, key));
                 let value = match (key.name, value) {
                     (name, _) if name == FENCE.0 && fenced => Some(FENCE.1.into()),
                     (name, value) if name == FENCE.0 => {

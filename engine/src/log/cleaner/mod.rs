@@ -260,7 +260,7 @@ impl Pass<'_> {
             }
         }
         filter.latest = latest.finish();
-        Ok(Some(filter).filter(|_| !self.stop.load(Ordering::Relaxed)))
+        Ok((!self.stop.load(Ordering::Relaxed)).then_some(filter))
     }
 
     /// Writes one segment for the `spans` within `offsets`, unless told to stop.

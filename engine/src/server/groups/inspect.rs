@@ -90,7 +90,7 @@ pub(in crate::server) async fn describe(
 
 fn describe_group(group: &Group) -> DescribedGroup {
     // During a rebalance, the protocol and the assignments are about to change.
-    let protocol = Some(group.protocol.as_str()).filter(|_| group.state() == "Stable");
+    let protocol = (group.state() == "Stable").then_some(group.protocol.as_str());
     let members = group.members.iter().map(|(id, member)| {
         DescribedGroupMember::default()
             .with_member_id(string(id))
