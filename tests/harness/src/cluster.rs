@@ -11,7 +11,7 @@ use crate::port::{Port, split_address};
 use crate::process::{Process, run, write_properties};
 use crate::release::LIGHT_JVM;
 use crate::wait::{wait_for, wait_until};
-use crate::{Client, Relay, Release, Scratch};
+use crate::{Client, Relay, Release, Scratch, archive};
 
 /// What tests want of every broker: a quick start, quick reactions and no surprises.
 const DEFAULTS: [(&str, &str); 13] = [
@@ -98,6 +98,11 @@ impl ClusterBuilder {
 
     /// Starts the cluster and waits until it serves.
     pub fn start(self) -> Cluster {
+        archive::ensure();
+        self.launch()
+    }
+
+    pub(crate) fn launch(self) -> Cluster {
         let scratch = Scratch::create_in(&self.base_dir);
         let (count, controllers) = (self.broker_count, self.controller_count as i32);
         let ids =

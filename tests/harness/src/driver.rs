@@ -42,7 +42,7 @@ static DRIVER: LazyLock<Driver> = LazyLock::new(|| {
     .success();
 
     let mut command = Release::LATEST.java(&LIGHT_JVM, "warn");
-    command.env("CLASSPATH", format!("{}:{jars}", classes.path().display())).arg("Driver");
+    command.env("CLASSPATH", format!("{jars}:{}", classes.path().display())).arg("Driver");
     let mut process = Process::spawn(&mut command, classes.path().join("driver.log"));
     Driver { address: process.wait_for_line("driver at "), process, _classes: classes }
 });

@@ -15,6 +15,7 @@
 //! Whatever goes wrong panics, and a panic prints the end of each server's log. No process or
 //! directory outlives the program that made it, however that program ends.
 
+mod archive;
 mod authority;
 mod client;
 mod cluster;

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::archive;
 use crate::process::run;
 
 /// Flags for a JVM that should start quickly and stay small, at the cost of peak speed.
@@ -105,7 +106,13 @@ impl Release {
 
     /// A JVM with this release on its class path, ready for a class name and arguments.
     pub fn java(self, flags: &[impl AsRef<str>], log_level: &str) -> Command {
-        java(&self.classpath(), flags, log_level)
+        let mut command = java(&self.classpath(), flags, log_level);
+        if let Some(path) = archive::find().filter(|_| self == Self::LATEST) {
+            // A JVM that it does not suit goes on without it.
+            command.arg(format!("-XX:SharedArchiveFile={}", path.display()));
+            command.arg("-Xlog:cds*=off,aot*=off");
+        }
+        command
     }
 }
 
@@ -123,6 +130,8 @@ fn java(classpath: &str, flags: &[impl AsRef<str>], log_level: &str) -> Command 
     command
         .env("CLASSPATH", classpath)
         .args(flags.iter().map(AsRef::as_ref))
+        // Kafka's codecs need both, and a warning would be taken for a tool's complaint.
+        .args(["--enable-native-access=ALL-UNNAMED", "--sun-misc-unsafe-memory-access=allow"])
         .arg(format!("-Dorg.slf4j.simpleLogger.defaultLogLevel={log_level}"))
         .arg("-Dorg.slf4j.simpleLogger.showDateTime=true");
     command
@@ -161,7 +170,7 @@ fn fetch(version: &str, pom: &str, home: &Path, jars: &Path) {
     fs::rename(download.keep(), jars).expect("move the jars into the cache");
 }
 
-fn cache_dir() -> PathBuf {
+pub(crate) fn cache_dir() -> PathBuf {
     let configured = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
     let default = || env::home_dir().expect("a home directory").join(".cache");
     configured.map_or_else(default, PathBuf::from).join("kmirror-harness")
