@@ -56,8 +56,6 @@ pub enum Tool {
     GetOffsets,
     /// `connect-mirror-maker`, of [`Tool::MIRROR_MAKER_VERSION`].
     MirrorMaker,
-    /// `kafka-producer-perf-test`.
-    ProducerPerformance,
     /// `kafka-topics`.
     Topics,
 }
@@ -68,19 +66,18 @@ impl Tool {
 
     /// The tool, ready for its arguments and for [`run`].
     pub fn command(self) -> Command {
-        let (class, flags): (_, &[_]) = match self {
-            Self::Acls => ("AclCommand", &LIGHT_JVM),
-            Self::Configs => ("ConfigCommand", &LIGHT_JVM),
-            Self::ConsoleConsumer => ("consumer.ConsoleConsumer", &LIGHT_JVM),
-            Self::ConsumerGroups => ("consumer.group.ConsumerGroupCommand", &LIGHT_JVM),
-            Self::DeleteRecords => ("DeleteRecordsCommand", &LIGHT_JVM),
-            Self::DumpLog => ("DumpLogSegments", &LIGHT_JVM),
-            Self::GetOffsets => ("GetOffsetShell", &LIGHT_JVM),
+        let class = match self {
+            Self::Acls => "AclCommand",
+            Self::Configs => "ConfigCommand",
+            Self::ConsoleConsumer => "consumer.ConsoleConsumer",
+            Self::ConsumerGroups => "consumer.group.ConsumerGroupCommand",
+            Self::DeleteRecords => "DeleteRecordsCommand",
+            Self::DumpLog => "DumpLogSegments",
+            Self::GetOffsets => "GetOffsetShell",
             Self::MirrorMaker => return mirror_maker(),
-            Self::ProducerPerformance => ("ProducerPerformance", &[]),
-            Self::Topics => ("TopicCommand", &LIGHT_JVM),
+            Self::Topics => "TopicCommand",
         };
-        let mut command = Release::LATEST.java(flags, "warn");
+        let mut command = Release::LATEST.java(&LIGHT_JVM, "warn");
         command.arg(format!("org.apache.kafka.tools.{class}"));
         command
     }
